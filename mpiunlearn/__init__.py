@@ -1,0 +1,43 @@
+"""Gossip learning over MPI, with unlearning. Imports are lazy, so that the command starts at once."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mpiunlearn.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from mpiunlearn.results import Run
+
+__all__ = ["InputError", "RunError", "open_run", "run"]
+
+
+def open_run(path: str | Path) -> "Run":
+    """Open a run folder. This needs no MPI."""
+    from mpiunlearn.results import Run
+
+    return Run(path)
+
+
+def run(
+    config: str | Path | Mapping[str, Any],
+    out: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    start_from: str | Path | None = None,
+    quiet: bool = False,
+) -> "Run":
+    """Do what `mpiunlearn run` does, and open the result.
+
+    `config` is a file, a shipped config's name or a dict, and `overrides` has dotted keys.
+    Raises InputError before anything starts, and RunError if the run fails.
+    """
+    from mpiunlearn.config import load_config
+    from mpiunlearn.launch.runner import run_job
+    from mpiunlearn.store.folder import RunFolder
+
+    folder = RunFolder(out)
+    status = run_job(load_config(config, overrides), folder, RunFolder(start_from) if start_from else None, quiet)
+    if status["state"] == "failed":
+        raise RunError(status["error"] or f"the ranks ended early; see {folder.log_file}")
+    return open_run(out)

@@ -1,0 +1,3 @@
+from mpiunlearn.cli import main
+
+main(prog_name="mpiunlearn")

@@ -1,0 +1,1 @@
+"""Data sets, partitions and the backdoor marker, as numpy arrays."""

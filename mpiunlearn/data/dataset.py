@@ -1,0 +1,41 @@
+"""A data set in the one form that the rest of the program sees."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mpiunlearn.seeds import EVERYONE, generator
+
+TEST_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Inputs are N x C x H x W (uint8, or float32 with white at 1) or N x features.
+
+    Labels index `classes`. `owners` names each training sample's client, where the data says.
+    """
+
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+    classes: list[str]
+    owners: np.ndarray | None = None
+
+    def with_test_split(self) -> "Dataset":
+        """If there is no test split, hold out a fifth of each class: the same one for every seed."""
+        if len(self.y_test):
+            return self
+        held = np.zeros(len(self.y_train), dtype=bool)
+        for label in range(len(self.classes)):
+            members = generator(0, EVERYONE, "test split", label).permutation(np.flatnonzero(self.y_train == label))
+            held[members[: round(TEST_SHARE * len(members))]] = True
+        return replace(
+            self,
+            x_train=self.x_train[~held],
+            y_train=self.y_train[~held],
+            x_test=self.x_train[held],
+            y_test=self.y_train[held],
+            owners=None if self.owners is None else self.owners[~held],
+        )

@@ -1,0 +1,136 @@
+"""Who holds which samples: the shards, the test split and the reference data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from mpiunlearn.data.backdoor import BackdoorSettings, stamp
+from mpiunlearn.data.dataset import Dataset
+from mpiunlearn.data.npz import load_npz
+from mpiunlearn.data.partition import PartitionSettings, partition
+from mpiunlearn.data.scaling import Normalise, Scaling
+from mpiunlearn.data.standard import load_standard
+from mpiunlearn.errors import InputError, suggestion
+from mpiunlearn.seeds import EVERYONE, generator
+from mpiunlearn.settings import Settings, UserPath
+
+Arrays = dict[str, np.ndarray]
+MIRRORED = ("fashion-mnist", "cifar10", "cifar100")
+
+
+class DataSettings(Settings):
+    name: Literal["mnist-5k", "mnist", "fashion-mnist", "cifar10", "cifar100"] = "mnist-5k"
+    root: UserPath | None = None
+    path: UserPath | None = None
+    train_size: PositiveInt | None = None
+    reference: NonNegativeInt = 0
+    partition: PartitionSettings = PartitionSettings()
+    image_size: int | None = Field(None, ge=2, le=1024)
+    normalise: Normalise = "auto"
+    flip: bool | None = None
+
+    @property
+    def flips(self) -> bool:
+        """Whether a mirrored image keeps its class."""
+        return self.name in MIRRORED if self.flip is None else self.flip
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a run folder records of its data, so that results can be read without the data."""
+
+    shape: Sequence[int]
+    classes: list[str]
+    mean: list[float]
+    std: list[float]
+    class_counts: list[list[int]]
+
+
+def load_dataset(settings: DataSettings) -> Dataset:
+    if settings.path is None:
+        return load_standard(settings.name, settings.root or Path("data").absolute())
+    if not settings.path.exists():
+        raise InputError(f"data.path: {settings.path} does not exist")
+    if settings.path.is_dir():
+        from mpiunlearn.data.folders import load_folder  # most ranks can do without Pillow
+
+        dataset = load_folder(settings.path, settings.image_size).with_test_split()
+    else:
+        dataset = load_npz(settings.path).with_test_split()
+    if len(dataset.classes) < 2 or not len(dataset.y_test):
+        raise InputError(f"data.path: {settings.path} needs two classes or more, and samples enough for a test split")
+    return dataset
+
+
+def class_index(classes: list[str], name: int | str, key: str) -> int:
+    """A class by its name or, failing that, by its position."""
+    if str(name) in classes:
+        return classes.index(str(name))
+    if isinstance(name, int) and 0 <= name < len(classes):
+        return name
+    raise InputError(f"{key}: the data has no class {name!r}; {suggestion(str(name), classes)}")
+
+
+class Federation:
+    """The whole data set, dealt out. A rank takes its own parts and lets the rest go."""
+
+    def __init__(self, settings: DataSettings, backdoor: BackdoorSettings | None, clients: int, seed: int) -> None:
+        self.dataset = dataset = load_dataset(settings)
+        self.backdoor, self.clients, self.seed = backdoor, clients, seed
+        self.scaling = Scaling.choose(settings.normalise, dataset.x_test)
+        order = generator(seed, EVERYONE, "training subset").permutation(len(dataset.y_train))
+        if settings.reference + (settings.train_size or 1) > len(order):
+            raise InputError(f"data.train_size and data.reference ask for more than the {len(order)} training samples")
+        self._reference = order[: settings.reference]
+        self._used = np.sort(order[settings.reference :][: settings.train_size])
+        self._owners = partition(
+            settings.partition,
+            dataset.y_train[self._used],
+            None if dataset.owners is None else dataset.owners[self._used],
+            clients,
+            generator(seed, EVERYONE, "partition"),
+        )
+        self.target = len(dataset.classes) - 1
+        if backdoor and backdoor.target is not None:
+            self.target = class_index(dataset.classes, backdoor.target, "backdoor.target")
+
+    def positions(self, client: int) -> np.ndarray:
+        """Where a client's samples stand in the training split."""
+        return self._used[self._owners == client]
+
+    def shard(self, client: int) -> Arrays:
+        shard = self._training(self.positions(client))
+        if self.backdoor and self.backdoor.client == client:
+            size = len(shard["y"])
+            marked = generator(self.seed, client, "backdoor").permutation(size)[: round(self.backdoor.fraction * size)]
+            shard["x"][marked] = self.triggered(shard["x"][marked])
+            shard["y"][marked] = self.target
+        return shard
+
+    def reference(self) -> Arrays:
+        """Unlabelled samples that no client trains on."""
+        x = self._training(self._reference)["x"]
+        return {"x": x, "y": np.zeros(len(x), dtype=np.int64)}
+
+    def test(self, limit: int | None = None) -> Arrays:
+        chosen = generator(0, EVERYONE, "test subset").permutation(len(self.dataset.y_test))[:limit]
+        return {"x": self.scaling.apply(self.dataset.x_test[chosen]), "y": self.dataset.y_test[chosen]}
+
+    def triggered(self, x: np.ndarray) -> np.ndarray:
+        assert self.backdoor
+        white = self.scaling.apply(np.ones((1, x.shape[1], *[1] * (x.ndim - 2)), np.float32))
+        return stamp(x, self.backdoor.size, white)
+
+    def describe(self) -> Description:
+        dataset = self.dataset
+        counts = np.zeros((self.clients, len(dataset.classes)), dtype=np.int64)
+        np.add.at(counts, (self._owners, dataset.y_train[self._used]), 1)
+        shape = list(dataset.x_train.shape[1:])
+        return Description(shape, dataset.classes, self.scaling.mean, self.scaling.std, counts.tolist())
+
+    def _training(self, positions: np.ndarray) -> Arrays:
+        return {"x": self.scaling.apply(self.dataset.x_train[positions]), "y": self.dataset.y_train[positions]}

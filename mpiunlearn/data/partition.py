@@ -1,0 +1,63 @@
+"""Deal the training samples out to clients."""
+
+import re
+from typing import Literal
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveFloat
+
+from mpiunlearn.errors import InputError
+from mpiunlearn.settings import Settings
+
+
+class PartitionSettings(Settings):
+    kind: Literal["iid", "dirichlet", "given"] = "dirichlet"
+    alpha: PositiveFloat = 0.1
+    typical: NonNegativeInt | None = None
+
+
+def partition(
+    settings: PartitionSettings, labels: np.ndarray, owners: np.ndarray | None, clients: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The client of each sample."""
+    if settings.kind == "given":
+        return _given(owners, clients)
+    if settings.kind == "iid":
+        return rng.permutation(len(labels)) % clients
+    dealt = _dirichlet(labels, clients, settings.alpha, rng)
+    if settings.typical is None:
+        return dealt
+    average = int(np.abs(np.bincount(dealt, minlength=clients) - len(labels) / clients).argmin())
+    renamed = np.arange(clients)
+    renamed[[average, settings.typical]] = settings.typical, average
+    return renamed[dealt]
+
+
+def _dirichlet(labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    dealt = np.zeros(len(labels), dtype=np.int64)
+    held = np.zeros(clients, dtype=np.int64)
+    for label in np.unique(labels):
+        members = rng.permutation(np.flatnonzero(labels == label))
+        # Drawing among the clients that still have room needs no redraws, however small alpha is.
+        hungry = np.flatnonzero(held < len(labels) / clients)
+        counts = rng.multinomial(len(members), rng.dirichlet(np.full(len(hungry), alpha)))
+        dealt[members] = np.repeat(hungry, counts)
+        held[hungry] += counts
+    return dealt
+
+
+def _given(owners: np.ndarray | None, clients: int) -> np.ndarray:
+    if owners is None:
+        raise InputError("data.partition.kind: given needs client_train in a .npz file, or one folder per client")
+    if owners.dtype.kind == "i" and owners.min() >= 0 and owners.max() < clients:
+        return owners
+    names = sorted(set(owners.tolist()), key=_natural_order)
+    if len(names) != clients:
+        raise InputError(f"graph.clients is {clients}, but the data names {len(names)} clients")
+    number = {name: client for client, name in enumerate(names)}
+    return np.array([number[owner] for owner in owners.tolist()])
+
+
+def _natural_order(name: object) -> list[str]:
+    """site2 comes before site10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(name))]

@@ -1,0 +1,171 @@
+"""Decide whether `--out` starts, resumes or branches a run, and get the folder ready."""
+
+import json
+import os
+import platform
+import shutil
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mpiunlearn.config import load_config
+from mpiunlearn.documents import flattened
+from mpiunlearn.errors import InputError, RunError
+from mpiunlearn.experiment import Experiment
+from mpiunlearn.store import checkpoints, metrics
+from mpiunlearn.store.control import Control
+from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, publish, write_json
+from mpiunlearn.store.receipts import drop_receipts_after
+from mpiunlearn.store.status import read_records, read_status
+from mpiunlearn.stored import stored_experiment
+from mpiunlearn.traces import TRACES
+
+# These change how a run is carried out and watched, and where its inputs lie, not what it computes.
+MAY_CHANGE = ("rounds", "device", "threads", "transport", "evaluation.", "checkpoints.", "failures.", "data.root")
+MAY_BRANCH = (*MAY_CHANGE, "unlearning.", "events", "train.", "traces.record", "traces.cache_every")
+EVALUATED = ("test_accuracy", "forget_accuracy", "backdoor_success")
+
+
+def open_folder(experiment: Experiment, folder: RunFolder, parent: RunFolder | None, supervises: bool) -> bool:
+    """Claim the folder for a launch. False if the run has finished, and there is nothing to do."""
+    source, tick = None, None
+    if folder.manifest_file.exists():
+        if not _check_resumable(experiment, folder):
+            return False
+        source, tick = folder, checkpoints.latest_whole(folder)
+    elif folder.path.exists() and not (folder.control.is_dir() or _is_empty(folder.path)):
+        raise InputError(f"--out: {folder.path} exists and is not a run folder; name a new or empty one")
+    if parent and tick is None:
+        source, tick = parent, _branch_point(experiment, parent)
+    try:
+        Control(folder).claim(supervises)
+    except (OSError, RunError) as error:
+        raise InputError(f"--out: cannot write to {folder.path}: {error}") from error
+    _lay_out(experiment, folder, source, tick)
+    return True
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_dir() and all(entry.name.startswith(".") for entry in path.iterdir())
+
+
+def _refuse_differences(experiment: Experiment, other: RunFolder, flag: str, allowed: tuple[str, ...]) -> None:
+    # Loading fills in keys that were added after the run was stored.
+    old, new = flattened(load_config(other.manifest["config"]).plain()), flattened(experiment.config.plain())
+    for key in {**old, **new}:
+        if old.get(key) != new.get(key) and not key.startswith(allowed):
+            raise InputError(
+                f"{flag}: {other.path} holds a run with {key} = {old.get(key)!r:.200}, not {new.get(key)!r:.200}"
+            )
+    for key, now in (("data", asdict(experiment.description)), ("edges", _edges(experiment))):
+        if other.manifest[key] != json.loads(json.dumps(now)):
+            raise InputError(f"{flag}: the {'graph' if key == 'edges' else key} has changed since {other.path} was run")
+
+
+def _edges(experiment: Experiment) -> list[list[int]]:
+    return sorted(sorted(edge) for edge in experiment.graph.edges)
+
+
+def _check_resumable(experiment: Experiment, folder: RunFolder) -> bool:
+    status, owner = read_status(folder), Control(folder).owner()
+    if owner or status["state"] == "running":
+        owner = owner or next(client for client in status["clients"] if client["state"] == "active" and client["pid"])
+        raise InputError(f"--out: {folder.path} is still in use by process {owner['pid']} on {owner['host']}")
+    _refuse_differences(experiment, folder, "--out", MAY_CHANGE)
+    rounds = experiment.config.rounds
+    if rounds < status["rounds"]:
+        raise InputError(f"--out: {folder.path} holds a run with rounds = {status['rounds']}, which can only grow")
+    return status["state"] != "finished" or rounds > status["rounds"]
+
+
+def _branch_point(experiment: Experiment, parent: RunFolder) -> int:
+    """The parent's latest checkpoint that a direct run of this config would have passed through."""
+    _refuse_differences(experiment, parent, "--from", MAY_BRANCH)
+    old = stored_experiment(parent)
+    ours, theirs = experiment.config, old.config
+    if missing := [name for name in experiment.traces if name not in old.traces and not TRACES[name].history_free]:
+        raise InputError(f"--from: {parent.path} did not record {missing[0]}; run it with traces.record=[{missing[0]}]")
+    if (
+        experiment.policy.method.has_own_learner or old.policy.method.has_own_learner
+    ) and ours.unlearning != theirs.unlearning:
+        raise InputError(
+            f"--from: {ours.unlearning.method} and {theirs.unlearning.method} train differently from the start"
+        )
+    for tick in reversed(checkpoints.ticks(parent)):
+        facts = checkpoints.whole_facts(parent, tick)
+        if not facts or facts["round"] > ours.rounds:
+            continue
+        if facts["pristine"] and all(event.round >= facts["round"] for event in ours.events):
+            return tick
+        ours_so_far, theirs_so_far = (
+            [e for e in x.script.events if e.round <= facts["round"]] for x in (experiment, old)
+        )
+        same_events = ours_so_far == theirs_so_far and all(
+            ours.events[e.serial] == theirs.events[e.serial] for e in ours_so_far
+        )
+        if same_events and ours.unlearning == theirs.unlearning:
+            return tick
+    raise InputError(f"--from: {parent.path} has no whole checkpoint from before this config's first event")
+
+
+def _lay_out(experiment: Experiment, folder: RunFolder, source: RunFolder | None, tick: int | None) -> None:
+    """Safe to repeat after a kill at any point: nothing that the resume tick needs is removed."""
+    departed = _departed(source, tick) if source and tick is not None else {}
+    parent = source.manifest["parent"] if source is folder else source and str(source.path)
+    if source and source is not folder and tick is not None:
+        _inherit(source, folder, tick)
+    for later in checkpoints.ticks(folder):
+        if tick is None or later > tick:
+            shutil.rmtree(checkpoints.directory(folder, later))
+    metrics.rewind(source or folder, folder, -1 if tick is None else tick)
+    for stale in (*folder.path.rglob(".*.part"), folder.audit_file, *folder.clients.glob("*.json")):
+        stale.unlink(missing_ok=True)
+    drop_receipts_after(folder, tick or 0)
+    config = experiment.config.plain()
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "versions": {name: version(name) for name in ("mpiunlearn", "torch", "numpy", "h5py")}
+        | {"python": platform.python_version()},
+        "config": config,
+        "clients": experiment.clients,
+        "edges": _edges(experiment),
+        "data": asdict(experiment.description),
+        "parent": parent,
+        "resume_tick": tick,
+        "departed": departed,
+    }
+    publish(folder.config_file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
+    write_json(folder.manifest_file, manifest)
+    folder.manifest = manifest
+
+
+def _departed(source: RunFolder, tick: int) -> dict[str, Any]:
+    """Clients that have left have no checkpoint, so their last figures are handed on here."""
+    departed, present = dict(source.manifest["departed"]), checkpoints.clients_at(source, tick)
+    for client, record in read_records(source).items():
+        if client not in present:
+            costs = {row["id"]: row["own"] for row in record["requests"] if row.get("first_tick", tick) < tick}
+            departed[str(client)] = {
+                "latest": {key: record[key] for key in EVALUATED if key in record},
+                "requests": costs,
+            }
+    return departed
+
+
+def _inherit(parent: RunFolder, folder: RunFolder, tick: int) -> None:
+    def link(source: str, target: str) -> None:
+        Path(target).unlink(missing_ok=True)
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy(source, target)
+
+    for earlier in checkpoints.ticks(parent):
+        if earlier == tick or (
+            earlier < tick and (checkpoints.directory(parent, earlier) / checkpoints.MILESTONE).exists()
+        ):
+            directories = (checkpoints.directory(run, earlier) for run in (parent, folder))
+            shutil.copytree(next(directories), next(directories), copy_function=link, dirs_exist_ok=True)

@@ -1,0 +1,1 @@
+"""Models, local steps, mixing, distillation and augmentation."""

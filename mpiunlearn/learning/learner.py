@@ -1,0 +1,39 @@
+"""What a client shares, how it absorbs what its neighbours share, and how it predicts."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from mpiunlearn.learning.client import Client
+from mpiunlearn.learning.mixing import weighted_sum
+from mpiunlearn.learning.samples import Arrays
+
+
+class Learner:
+    """Gossip: share the weights and average them."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+
+    def after_training(self, round: int) -> None:
+        pass
+
+    def shared(self) -> Tensor:
+        return self.client.network.weights
+
+    def absorb(self, row: Mapping[int, float], received: Mapping[int, Tensor]) -> None:
+        network = self.client.network
+        network.load(weighted_sum(row, {**received, self.client.id: network.weights}))
+
+    def adopt(self, sender: int, received: Tensor) -> None:
+        self.client.network.load(received)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.client.network.logits(x)
+
+    def state(self) -> Arrays:
+        """Whatever a checkpoint needs besides the client's weights."""
+        return {}
+
+    def load(self, state: Arrays) -> None:
+        pass

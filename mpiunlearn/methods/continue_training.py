@@ -1,0 +1,17 @@
+"""Do nothing but train on: the control that shows what forgetting comes by itself."""
+
+from pydantic import NonNegativeInt
+
+from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
+from mpiunlearn.protocol.plan import Phase
+from mpiunlearn.settings import Settings
+
+
+class Continue(Method):
+    scopes = ALL_SCOPES
+
+    class Options(Settings):
+        rounds: NonNegativeInt = 5
+
+    def phases(self, situation: Situation) -> list[Phase]:
+        return [Phase("continue", self.options.rounds, lambda turn: turn.train())]

@@ -1,0 +1,45 @@
+"""FedEraser ("An Empirical Study of Federated Unlearning", section 3.3).
+
+Start again, and for each retained round take the direction of a short calibration with the
+length of the old update. Each stayer calibrates its own update, and mixing aggregates them.
+"""
+
+import math
+from itertools import islice
+
+import torch
+from pydantic import PositiveInt
+
+from mpiunlearn.learning.training import descend
+from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
+from mpiunlearn.methods.turn import Turn
+from mpiunlearn.protocol.plan import Phase
+from mpiunlearn.settings import Fraction, Settings
+
+
+class FedEraser(Method):
+    traces = ("update_norms",)
+    scopes = ALL_SCOPES
+
+    class Options(Settings):
+        interval: PositiveInt = 2
+        calibration: Fraction = 0.5
+
+    def phases(self, situation: Situation) -> list[Phase]:
+        retained = math.ceil(situation.rounds / self.options.interval)
+        return [Phase("calibration", retained, self.calibrate, restart=True)]
+
+    def calibrate(self, turn: Turn) -> None:
+        network, train = turn.network, turn.client.train
+        start = network.parameters.clone()
+        steps = math.ceil(self.options.calibration * train.steps_for(len(turn.data)))
+        descend(network, islice(turn.data.epoch(train.batch_size, turn.rng), steps), train.lr, train.momentum)
+        history, retained = turn.trace("update_norms").get("norms", ()), turn.round * self.options.interval
+        if retained >= len(history):
+            return
+        update = network.parameters - start
+        for new, old_norm in zip(network.split(update), history[retained].tolist(), strict=True):
+            # A client that was away in that round has no old update, and keeps the new one.
+            if not math.isnan(old_norm):
+                new *= torch.where(new.norm() > 0, old_norm / new.norm(), 0)
+        network.parameters.copy_(start + update)

@@ -1,0 +1,28 @@
+"""An adaptation of "NoT: Federated Unlearning via Weight Negation".
+
+All negate the first layer's weights in the same round, which upsets every later layer, then train.
+"""
+
+from pydantic import NonNegativeInt
+
+from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
+from mpiunlearn.methods.turn import Turn
+from mpiunlearn.protocol.plan import Phase
+from mpiunlearn.settings import Settings
+
+
+class Negation(Method):
+    scopes = ALL_SCOPES
+
+    class Options(Settings):
+        rounds: NonNegativeInt = 5
+
+    def phases(self, situation: Situation) -> list[Phase]:
+        return [
+            Phase("negation", 1, self.negate, combine="none"),
+            Phase("recovery", self.options.rounds, lambda turn: turn.train()),
+        ]
+
+    def negate(self, turn: Turn) -> None:
+        tensors = turn.network.split(turn.network.parameters)
+        next(tensor for tensor in tensors if tensor.dim() > 1).neg_()

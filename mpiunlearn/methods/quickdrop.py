@@ -1,0 +1,63 @@
+"""QuickDrop on a graph ("Client-Level Unlearning in Decentralized Learning", section V).
+
+All ascend on the leaver's synthetic set, then recover on their own, and mix throughout.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from mpiunlearn.learning.network import SGD
+from mpiunlearn.learning.samples import Samples
+from mpiunlearn.learning.training import descend
+from mpiunlearn.methods.base import Method, Situation
+from mpiunlearn.methods.turn import Turn
+from mpiunlearn.protocol.plan import Phase
+from mpiunlearn.settings import Settings
+
+
+class QuickDrop(Method):
+    traces = ("synthetic",)
+    scopes = ("client", "class")
+
+    class Options(Settings):
+        ascent_rounds: NonNegativeInt = 2
+        ascent_steps: PositiveInt | None = None
+        ascent_lr: PositiveFloat = 0.02
+        loss_ceiling: PositiveFloat | None = 5.0
+        recovery_rounds: NonNegativeInt = 3
+        recovery_steps: PositiveInt | None = None
+        recovery_lr: PositiveFloat = 0.02
+
+    def phases(self, situation: Situation) -> list[Phase]:
+        return [
+            Phase("ascent", self.options.ascent_rounds, self.ascend),
+            Phase("recovery", self.options.recovery_rounds, self.recover),
+        ]
+
+    def ascend(self, turn: Turn) -> None:
+        options, network = self.options, turn.network
+        optimiser = SGD(network.parameters, -options.ascent_lr)
+        batches = self.forget_set(turn).forever(turn.client.train.batch_size, turn.rng)
+        for batch in islice(batches, options.ascent_steps or _steps_of_a_round(turn)):
+            loss, gradient = network.gradient(batch.x, batch.y)
+            # Cross-entropy has no maximum, so unchecked ascent ends by wrecking the model.
+            optimiser.step(gradient * (loss < options.loss_ceiling) if options.loss_ceiling else gradient)
+
+    def recover(self, turn: Turn) -> None:
+        steps = self.options.recovery_steps or _steps_of_a_round(turn)
+        descend(turn.network, islice(self.recovery_batches(turn), steps), self.options.recovery_lr)
+
+    def forget_set(self, turn: Turn) -> Samples:
+        return turn.samples(turn.leaver_traces("synthetic"))
+
+    def recovery_batches(self, turn: Turn) -> Iterator[Samples]:
+        """Own synthetic samples, with as many fresh real ones at each step."""
+        own = turn.samples([turn.trace("synthetic")])
+        for batch in own.forever(max(1, turn.client.train.batch_size // 2), turn.rng):
+            yield Samples.join([batch, turn.data.draw(len(batch), turn.rng)])
+
+
+def _steps_of_a_round(turn: Turn) -> int:
+    return turn.client.train.steps_for(len(turn.data))

@@ -1,0 +1,26 @@
+"""Start again without the leaver, for as many rounds as had been trained. The others' yardstick."""
+
+from pydantic import NonNegativeInt
+
+from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
+from mpiunlearn.methods.turn import Turn
+from mpiunlearn.protocol.plan import Phase
+from mpiunlearn.settings import Settings
+
+
+class Retrain(Method):
+    scopes = ALL_SCOPES
+    exact = True
+
+    class Options(Settings):
+        rounds: NonNegativeInt | None = None
+        draw: NonNegativeInt = 0
+
+    def phases(self, situation: Situation) -> list[Phase]:
+        rounds = situation.rounds if self.options.rounds is None else self.options.rounds
+        return [Phase("retrain", rounds, self.step, restart=True)]
+
+    def step(self, turn: Turn) -> None:
+        if turn.round == 0 and self.options.draw:
+            turn.network.load(turn.client.fresh_network(self.options.draw).weights)
+        turn.repeat_round(turn.round, self.options.draw)

@@ -1,0 +1,49 @@
+"""What a method's step can see and do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpiunlearn.learning.client import Client
+from mpiunlearn.learning.learner import Learner
+from mpiunlearn.learning.network import Network
+from mpiunlearn.learning.samples import Arrays, Samples
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One client's part in one round of a phase."""
+
+    client: Client
+    learner: Learner
+    round: int
+    """Counts from 0 within the phase."""
+    rng: np.random.Generator
+    memory: Arrays
+    """Lasts until the request is served, and is checkpointed."""
+    leavers: list[int]
+    pool: list[Arrays]
+    """What a phase with `gather` collected from the stayers, in rank order."""
+    trace: Callable[[str], Arrays]
+    """This client's own trace."""
+    leaver_traces: Callable[[str], list[Arrays]]
+    forget_data: Callable[[], Samples]
+    """This client's own samples that are to be forgotten; for an oracle, everyone's."""
+    train: Callable[..., None]
+    """An ordinary round's local steps: `train()`, or `train(samples)` on other data."""
+    repeat_round: Callable[[int, int], None]
+    """The local steps of a past training round, with traces recorded, under a given draw of seeds."""
+
+    @property
+    def network(self) -> Network:
+        return self.client.network
+
+    @property
+    def data(self) -> Samples:
+        return self.client.data
+
+    def samples(self, traces: list[Arrays]) -> Samples:
+        """Synthetic sets or sketches, pooled."""
+        empty = {"x": np.zeros((0, *self.client.shape), np.float32), "y": np.zeros(0, np.int64)}
+        return Samples.join([Samples.from_arrays(trace, self.client.device) for trace in [empty, *traces]])

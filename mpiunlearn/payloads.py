@@ -1,0 +1,34 @@
+"""Named arrays as bytes, with no pickle."""
+
+import hashlib
+from collections.abc import Mapping
+
+import numpy as np
+from safetensors import numpy as safetensors
+
+Arrays = dict[str, np.ndarray]
+
+
+def nest(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+    return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(prefix + "/")}
+
+
+def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
+    return safetensors.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+
+
+def unpack(payload: bytes | memoryview) -> Arrays:
+    return safetensors.load(bytes(payload)) if payload else {}
+
+
+def digest(*arrays: np.ndarray) -> str:
+    """The SHA-256 of the arrays' bytes, one after another."""
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def trace_digest(trace: Mapping[str, np.ndarray]) -> str:
+    return digest(*(trace[name] for name in sorted(trace)))

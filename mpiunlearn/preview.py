@@ -1,0 +1,37 @@
+"""The plan that `mpiunlearn check` prints."""
+
+import networkx as nx
+import torch
+
+from mpiunlearn.checks import check
+from mpiunlearn.display import say, table
+from mpiunlearn.experiment import Experiment
+from mpiunlearn.protocol.timeline import Timeline
+
+
+def show_plan(experiment: Experiment) -> None:
+    warnings = check(experiment)
+    config, data, graph = experiment.config, experiment.description, experiment.graph
+    sizes = [sum(counts) for counts in data.class_counts]
+    network = experiment.client(0, torch.device("cpu")).network
+    fallback = config.unlearning.fallback
+    lines = {
+        "data": f"{config.data.path or config.data.name}: {sum(sizes):,} samples of shape {'x'.join(map(str, data.shape))}, {len(data.classes)} classes",
+        "shards": f"{config.data.partition.kind}: {', '.join(map(str, sizes))}",
+        "graph": f"{len(graph)} clients, {graph.number_of_edges()} edges, diameter {nx.diameter(graph, usebounds=True)}, {config.mixing} mixing",
+        "model": f"{config.model.name}, {len(network.parameters):,} parameters",
+        "training": f"{config.rounds} rounds of up to {config.train.steps_for(max(sizes))} steps, rate {config.train.lr:g}",
+        "unlearning": f"{config.unlearning.method}; fallback {fallback.method if fallback else 'none'}; traces: {', '.join(experiment.traces) or 'none'}",
+    }
+    say(*(f"{name:<11}{text}" for name, text in lines.items()))
+    attempts = Timeline(experiment.script, []).attempts
+    rows = []
+    for event in experiment.script.events:
+        serial = event.serial if event.action == "forget" else event.life
+        jobs = (a.job for a in attempts if any(r.key == (event.action, event.client, serial) for r in a.job.requests))
+        phases = [f"{phase.rounds} x {phase.name}" for job in jobs for phase in job.phases]
+        unannounced = f"noticed after {config.failures.timeout:g} s" if event.action in ("crash", "kill") else ""
+        rows.append(
+            [event.round, "all" if event.client < 0 else event.client, event.action, ", ".join(phases) or unannounced]
+        )
+    say(*([table(["round", "client", "action", "then"], rows)] if rows else []), *(f"warning: {w}" for w in warnings))

@@ -1,0 +1,130 @@
+"""One client's knowledge of who is there and what is due."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from mpiunlearn.protocol.ledger import Key, Ledger, Notice
+from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
+from mpiunlearn.protocol.timeline import Attempt, Script, Step, Timeline
+from mpiunlearn.protocol.topology import Topology
+
+STOP: Key = ("stop", ALL_CLIENTS, 0)
+
+
+@dataclass(frozen=True)
+class Cached:
+    """A neighbour's traces, kept in case it crashes."""
+
+    life: int
+    stamp: int
+    payload: bytes
+
+
+@dataclass
+class Memory:
+    """What a checkpoint holds of the protocol. `progress` counts each attempt's finished ticks."""
+
+    tick: int = 0
+    notices: list[Notice] = field(default_factory=list)
+    cache: dict[int, Cached] = field(default_factory=dict)
+    arrivals: dict[Key, int] = field(default_factory=dict)
+    progress: dict[str, int] = field(default_factory=dict)
+    idle: list[int] = field(default_factory=list)
+
+
+class Membership:
+    def __init__(self, me: int, script: Script, topology: Topology, on_arrival: bool, memory: Memory) -> None:
+        self.me, self.topology, self.on_arrival = me, topology, on_arrival
+        self.script = replace(script, idle=frozenset(memory.idle))
+        self.ledger = Ledger(memory.notices)
+        self.cache, self.arrivals, self.progress = dict(memory.cache), dict(memory.arrivals), dict(memory.progress)
+        self.tick = memory.tick
+        self.begun = memory.tick - 1
+        self.timeline = Timeline(self.script, self.ledger, self.arrivals)
+
+    @property
+    def step(self) -> Step:
+        return self.timeline.at(self.tick)
+
+    @property
+    def life(self) -> int:
+        return self.timeline.life(self.me, self.tick)
+
+    @property
+    def stopping(self) -> bool:
+        stop = self.ledger.get(STOP)
+        return bool(stop and stop.start == self.tick and self.tick < self.timeline.end)
+
+    def has_crashed(self, client: int) -> bool:
+        return self.ledger.get(("crash", client, self.timeline.life(client, self.tick))) is not None
+
+    def survivors(self, members: frozenset[int]) -> frozenset[int]:
+        dead = {n.client for n in self.ledger if n.kind == "crash" and self.has_crashed(n.client)}
+        return members - dead if dead & members else members
+
+    def start_after(self, tick: int, without: int | None = None) -> int:
+        """The first tick by which all will have heard news that arises at `tick`."""
+        return tick + self.topology.among(self.timeline.at(tick).members - {without}).horizon
+
+    def learn(self, notice: Notice, active: bool) -> Notice | None:
+        """Take a notice in. If it is news, return what to pass on."""
+        known = self.ledger.get(notice.key)
+        cached = self.cache.get(notice.client)
+        if notice.kind == "crash" and cached and cached.life == notice.serial:
+            notice = notice.merged(replace(notice, stamp=cached.stamp, payload=cached.payload))
+        news = self.ledger.merge(notice)
+        if news is None or news.start is None or (known and known.timing == news.timing):
+            return news
+        if active and news.start <= self.begun:
+            later = self.begun + 1 if news.kind == "stop" else self.start_after(self.tick, news.client)
+            news = self.ledger.merge(replace(news, start=later)) or news
+        if self.on_arrival and news.kind == "crash" and not (known and known.stamp == news.stamp):
+            hops = self.topology.among(self.timeline.at(news.tick).members).distance(self.me, news.client)
+            self.arrivals[news.key] = max(news.tick + hops, self.begun + 1)
+        self.timeline = Timeline(self.script, self.ledger, self.arrivals)
+        return news
+
+    def unannounced(self, requests: Iterable[Request]) -> list[Request]:
+        return [request for request in requests if request.announced and not self.ledger.has_trace(request.key)]
+
+    def is_void(self, step: Step) -> bool:
+        """Whether news has overtaken the attempt that this tick began with."""
+        current = self.step.attempt
+        return current is None or current.spoiled or current != step.attempt
+
+    def has_served(self, attempt: Attempt) -> bool:
+        return not attempt.spoiled and self.progress.get(attempt.name, 0) >= attempt.job.length
+
+    def settled(self, tick: int) -> list[Request]:
+        """The requests that were over by this tick."""
+        over = (a for a in self.timeline.attempts if a.end <= tick and not a.spoiled)
+        return [request for attempt in over for request in attempt.job.requests]
+
+    def erase_settled(self) -> None:
+        """Drop leavers' traces, once no news that would bring their request back can be on its way."""
+        for request in self.settled(self.tick - self.topology.among(self.step.members).horizon):
+            self.ledger.erase(request.key)
+            if self._is_stale(request.client, [request]):
+                del self.cache[request.client]
+
+    def _is_stale(self, client: int, settled: list[Request]) -> bool:
+        cached = self.cache.get(client)
+        return bool(cached) and any(
+            r.departs and r.client == client and cached and r.serial == cached.life for r in settled
+        )
+
+    def memory(self) -> Memory:
+        """The state at the start of this tick, without what faster clients have said of later ones."""
+        settled = self.settled(self.tick)
+        over = {request.key for request in settled}
+        notices = [n for n in self.ledger if n.tick < self.tick and n.kind != "stop"]
+        return Memory(
+            self.tick,
+            [replace(n, payload=b"") if n.key in over else n for n in notices],
+            {client: cached for client, cached in self.cache.items() if not self._is_stale(client, settled)},
+            dict(self.arrivals),
+            dict(self.progress),
+            []
+            if self.on_arrival
+            else [t for t, step in enumerate(self.timeline.steps[: self.tick]) if step.kind == "idle"],
+        )

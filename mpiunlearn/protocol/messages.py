@@ -1,0 +1,84 @@
+"""What clients send each other, and its wire format: a JSON header, then raw bytes."""
+
+import json
+import struct
+from dataclasses import dataclass, field
+
+from mpiunlearn.protocol.ledger import Notice
+
+Buffer = bytes | memoryview
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One tick's message to a neighbour. `cache` holds traces for it to keep in case of a crash."""
+
+    tick: int
+    generation: int = 0
+    degree: int = 0
+    samples: int = 0
+    weights: Buffer = field(default=b"", repr=False)
+    cache: bytes = field(default=b"", repr=False)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Travels along a tree of graph edges: towards `root`, or from it to all when it is the origin."""
+
+    tick: int
+    origin: int
+    root: int
+    members: list[int]
+    payload: Buffer = field(default=b"", repr=False)
+
+
+@dataclass(frozen=True)
+class Ping:
+    tick: int
+
+
+@dataclass(frozen=True)
+class Pong:
+    """No frame for `sent` or an earlier tick will follow."""
+
+    sent: int
+    active: bool
+
+
+@dataclass(frozen=True)
+class Bye:
+    stopped: bool
+
+
+Body = Frame | Parcel | Ping | Pong | Bye | Notice
+KINDS = {kind.__name__: kind for kind in (Frame, Parcel, Ping, Pong, Bye, Notice)}
+LENGTH = struct.Struct("<I")
+ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Message:
+    life: int
+    body: Body
+
+
+def encode(message: Message) -> bytes:
+    values = vars(message.body)
+    blobs = {name: value for name, value in values.items() if isinstance(value, bytes | memoryview)}
+    plain = {name: value for name, value in values.items() if name not in blobs}
+    sizes = {name: len(blob) for name, blob in blobs.items()}
+    header = json.dumps([type(message.body).__name__, message.life, plain, sizes]).encode()
+    header += b" " * (-(LENGTH.size + len(header)) % ALIGNMENT)
+    return b"".join([LENGTH.pack(len(header)), header, *blobs.values()])
+
+
+def decode(buffer: Buffer) -> Message:
+    view = memoryview(buffer)
+    start = LENGTH.size + LENGTH.unpack_from(view)[0]
+    kind, life, values, sizes = json.loads(bytes(view[LENGTH.size : start]))
+    for name, size in sizes.items():
+        blob = view[start : start + size]
+        # Weights are large and short-lived, so they are not copied.
+        values[name] = blob if name == "weights" else bytes(blob)
+        start += size
+    return Message(life, KINDS[kind](**values))

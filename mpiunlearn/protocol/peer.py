@@ -1,0 +1,253 @@
+"""One client's end of the protocol. Feed it messages and the time, and send what is in `outbox`."""
+
+from dataclasses import replace
+from enum import Enum, auto
+
+from mpiunlearn.protocol.detector import Detector
+from mpiunlearn.protocol.ledger import NO_TRACE, Key, Notice
+from mpiunlearn.protocol.membership import STOP, Cached, Membership
+from mpiunlearn.protocol.messages import Body, Buffer, Bye, Frame, Message, Parcel, Ping, Pong
+from mpiunlearn.protocol.plan import Request
+from mpiunlearn.protocol.timeline import Step
+
+
+class Mode(Enum):
+    ACTIVE = auto()
+    DORMANT = auto()  # has left; waits to rejoin or for the run to end
+    SILENT = auto()  # plays dead until its neighbours notice
+    FENCED = auto()  # was declared dead
+    STOPPED = auto()
+    DONE = auto()
+
+
+class Peer:
+    def __init__(self, view: Membership, timeout: float) -> None:
+        self.view, self.me = view, view.me
+        self.mode = Mode.ACTIVE
+        self.outbox: list[tuple[list[int], Message]] = []
+        self.heard_of: dict[Key, float] = {}
+        self._detector = Detector(timeout)
+        self._now = self._silent_since = 0.0
+        self._contacts: set[int] = set()
+        self._awaited: list[int] = []
+        self._hosts: list[int] = []
+        self._frames: dict[int, dict[int, Message]] = {}
+        self._parcels: dict[int, dict[int, Buffer]] = {}
+        self._passed: dict[int, int] = {}
+        self._finished: set[int] = set()
+        self._sent = view.begun
+
+    # What the round loop calls, in this order.
+
+    def begin(self) -> Step:
+        self.view.begun = self.view.tick
+        self._relink()
+        return self.view.step
+
+    def owed(self) -> list[Request]:
+        """This client's own requests that it has yet to announce."""
+        return self.view.unannounced(r for r in self.view.timeline.begun(self.view.tick) if r.client == self.me)
+
+    def announce(self, request: Request, payload: bytes) -> None:
+        self._learn(Notice(*request.key, self.view.tick, None, self.view.tick, payload))
+
+    def is_void(self, step: Step) -> bool:
+        return self.view.is_void(step) or bool(self._finished)
+
+    def has_announcements(self, step: Step) -> bool:
+        return not step.attempt or not self.view.unannounced(step.attempt.batch)
+
+    def send_parcel(self, step: Step, root: int, payload: Buffer) -> None:
+        self._route(Parcel(self.view.tick, self.me, root, sorted(step.members), payload))
+
+    def parcels(self) -> dict[int, Buffer]:
+        return self._parcels.get(self.view.tick, {})
+
+    def send_frame(self, step: Step, frame: Frame) -> None:
+        neighbours = self.view.topology.among(step.members).neighbours(self.me)
+        self._awaited = [client for client in neighbours if not self._is_gone(client)]
+        self._relink()
+        self._sent = self.view.tick
+        self._send(self._awaited, replace(frame, degree=len(neighbours)))
+
+    def has_frames(self) -> bool:
+        tick = self.view.tick
+        return all(self._passed.get(client, -1) >= tick or self._is_gone(client) for client in self._awaited)
+
+    def finish(self, step: Step, complete: bool) -> dict[int, Frame]:
+        """End the tick, and return the neighbours' frames in rank order."""
+        view, frames = self.view, {}
+        for sender, message in sorted(self._frames.pop(view.tick, {}).items()):
+            if sender in self._awaited and isinstance(frame := message.body, Frame):
+                frames[sender] = frame
+                if frame.cache:
+                    self._keep(sender, Cached(message.life, frame.tick, frame.cache))
+        if step.attempt and complete:
+            view.progress[step.attempt.name] = view.progress.get(step.attempt.name, 0) + 1
+        self._parcels.pop(view.tick, None)
+        self._awaited = []
+        view.tick += 1
+        view.erase_settled()
+        return frames
+
+    @property
+    def is_over(self) -> bool:
+        """Clients linger after their last round, long enough to hear of any crash before it."""
+        return self.view.tick > self.view.timeline.end + 2 * len(self.view.script.clients)
+
+    def say_goodbye(self, stopped: bool) -> None:
+        absent = self.view.script.clients - self.view.step.members
+        self._send(sorted((self._contacts | absent) - {self.me}), Bye(stopped))
+        self.mode = Mode.STOPPED if stopped else Mode.DONE
+
+    # Changes of course.
+
+    def ask_to_stop(self) -> None:
+        if self.mode is Mode.ACTIVE:
+            self._learn(Notice(*STOP, self.view.tick, self.view.begun + 1))
+
+    def ask_to_leave(self) -> None:
+        view = self.view
+        key = ("leave", self.me, view.life)
+        if self.mode is Mode.ACTIVE and view.tick < view.timeline.end and not view.ledger.get(key):
+            self._learn(Notice(*key, view.tick, view.start_after(view.tick)))
+
+    def fall_silent(self) -> None:
+        self.mode, self._silent_since = Mode.SILENT, self._now
+
+    def go_dormant(self) -> None:
+        graph = self.view.topology.graph
+        self.mode, self._contacts = Mode.DORMANT, set()
+        self.view.cache.clear()
+        self._frames = {tick: frames for tick, frames in self._frames.items() if tick >= self.view.tick}
+        self._hosts = sorted(self.view.step.members - {self.me}, key=lambda client: client not in graph[self.me])
+        self._hosts += sorted(self.view.script.clients - self.view.step.members - {self.me})
+        self._wake()
+
+    # What the transport calls.
+
+    def receive(self, sender: int, message: Message, now: float) -> None:
+        self._now, body = now, message.body
+        if self.mode not in (Mode.ACTIVE, Mode.DORMANT, Mode.SILENT):
+            return
+        verdict = self.view.ledger.get(("crash", sender, message.life))
+        if verdict and self.mode is Mode.ACTIVE:
+            if isinstance(body, Ping):
+                self._send([sender], replace(verdict, stamp=NO_TRACE, payload=b""))
+                self._send([sender], Pong(self._sent, True))
+            return
+        self._detector.heard(sender, now)
+        match body:
+            case Notice():
+                self._learn(body, sender)
+            case Frame():
+                self._passed[sender] = max(self._passed.get(sender, -1), body.tick)
+                if body.tick >= self.view.tick:
+                    self._frames.setdefault(body.tick, {})[sender] = message
+            case Parcel() if self.mode is not Mode.SILENT:
+                self._route(body)
+            case Ping() if self.mode is not Mode.SILENT:
+                away = self.mode is Mode.DORMANT and self.me not in self.view.timeline.at(body.tick).members
+                self._send([sender], Pong(max(self._sent, body.tick) if away else self._sent, self.mode is Mode.ACTIVE))
+            case Pong():
+                self._passed[sender] = max(self._passed.get(sender, -1), body.sent)
+                if self.mode is Mode.DORMANT and not body.active and sender in self._hosts:
+                    self._hosts.remove(sender)
+            case Bye(stopped=True):
+                self.say_goodbye(stopped=True)
+            case Bye():
+                self._finished.add(sender)
+                self.mode = self.mode if self.mode is Mode.ACTIVE else Mode.DONE
+        self._wake()
+
+    def poll(self, now: float) -> None:
+        """Send heartbeats and act on timeouts."""
+        self._now = now
+        if self.mode is Mode.ACTIVE:
+            quiet, dead = self._detector.check(self._contacts - self._finished, now)
+            self._send(quiet, Ping(self.view.tick))
+            for client in dead:
+                self._declare_dead(client)
+        elif self.mode is Mode.DORMANT:
+            # It watches one host at a time, so as not to wait for a run that has died.
+            quiet, dead = self._detector.check(self._hosts[:1], now)
+            self._send(quiet, Ping(self.view.tick))
+            self._hosts = self._hosts[len(dead) :]
+            self.mode = self.mode if self._hosts else Mode.DONE
+        elif self.mode is Mode.SILENT:
+            if now - self._silent_since > 2 * len(self.view.script.clients) * self._detector.timeout:
+                self.mode = Mode.DONE
+
+    def _send(self, clients: list[int], body: Body) -> None:
+        if clients:
+            self.outbox.append((clients, Message(self.view.life, body)))
+
+    def _is_gone(self, client: int) -> bool:
+        return client in self._finished or self.view.has_crashed(client)
+
+    def _declare_dead(self, client: int) -> None:
+        view = self.view
+        if not view.has_crashed(client):
+            tick = max(view.tick, min(self._passed.get(client, -1), view.tick) + 1)
+            notice = Notice(
+                "crash", client, view.timeline.life(client, view.tick), tick, view.start_after(tick, client)
+            )
+            # Should it only be stopped, this is the first thing that it reads on waking.
+            self._send([client], notice)
+            self._learn(notice)
+
+    def _keep(self, client: int, cached: Cached) -> None:
+        self.view.cache[client] = cached
+        if verdict := self.view.ledger.get(("crash", client, cached.life)):
+            self._learn(verdict)
+
+    def _learn(self, notice: Notice, source: int | None = None) -> None:
+        news = self.view.learn(notice, self.mode is Mode.ACTIVE)
+        if news is None:
+            return
+        self.heard_of.setdefault(news.key, self._now)
+        if news.key == ("crash", self.me, self.view.life) and self.mode is Mode.SILENT:
+            self.go_dormant()
+        elif news.key == ("crash", self.me, self.view.life) and self.mode is Mode.ACTIVE:
+            self.mode = Mode.FENCED
+        elif self.mode is Mode.ACTIVE:
+            told = self._relink() | {source if news == notice else None}
+            self._send(sorted(self._contacts - told), news)
+
+    def _relink(self) -> set[int | None]:
+        """Work out whom to tell and to watch. New contacts get the whole ledger, and are returned."""
+        view, step = self.view, self.view.step
+        # A leaver stays in touch with members until its announcement is out.
+        leavers = {r.client for r in view.unannounced(step.attempt.batch)} if step.attempt else set()
+        circles = [step.members, *(step.members | {leaver} for leaver in leavers)]
+        contacts = set(self._awaited)
+        for members in circles if self.me in step.members else [step.members | {self.me}]:
+            contacts.update(view.topology.among(view.survivors(members)).neighbours(self.me))
+        contacts = {client for client in contacts if not view.has_crashed(client)}
+        new, self._contacts = contacts - self._contacts, contacts
+        for notice in view.ledger if new else ():
+            self._send(sorted(new), notice)
+        return set(new)
+
+    def _route(self, parcel: Parcel) -> None:
+        tree = self.view.topology.among(frozenset(parcel.members))
+        parents = tree.parents(parcel.root)
+        if parcel.origin == parcel.root:
+            onward = [client for client in tree.neighbours(self.me) if parents.get(client) == self.me]
+        else:
+            onward = [parents[self.me]] if self.me in parents else []
+        if parcel.root in (self.me, parcel.origin) and parcel.tick >= self.view.tick:
+            self._parcels.setdefault(parcel.tick, {})[parcel.origin] = parcel.payload
+        self._send([client for client in onward if not self._is_gone(client)], parcel)
+
+    def _wake(self) -> None:
+        """A dormant client is back as soon as a neighbour sends it a frame that is rightly its own."""
+        if self.mode is not Mode.DORMANT:
+            return
+        timeline, ledger = self.view.timeline, self.view.ledger
+        for tick in sorted(self._frames):
+            if self.me in timeline.at(tick).members and not ledger.get(
+                ("crash", self.me, timeline.life(self.me, tick))
+            ):
+                self.mode, self.view.tick, self.view.begun = Mode.ACTIVE, tick, tick - 1
+                return

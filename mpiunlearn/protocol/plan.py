@@ -1,0 +1,87 @@
+"""What is asked for (events, requests) and what a method answers with (jobs, phases)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mpiunlearn.protocol.ledger import Key
+
+ALL_CLIENTS = -1
+
+
+@dataclass(frozen=True)
+class Event:
+    """A line of the script. `life` is the incarnation of the client that it concerns."""
+
+    serial: int
+    round: int
+    action: str
+    client: int
+    life: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    cause: str
+    client: int
+    serial: int
+    owner_present: bool = False
+    traced: bool = True
+
+    @property
+    def key(self) -> Key:
+        return self.cause, self.client, self.serial
+
+    @property
+    def name(self) -> str:
+        return f"{self.cause}-{'all' if self.client == ALL_CLIENTS else self.client}-{self.serial}"
+
+    @property
+    def departs(self) -> bool:
+        return self.cause != "forget"
+
+    @property
+    def announced(self) -> bool:
+        """Whether its owner floods it, rather than a neighbour or nobody."""
+        return self.cause != "crash" and self.client != ALL_CLIENTS
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Rounds of one kind within an unlearning.
+
+    In each round the `actors` run `step`. Then clients `mix` with their neighbours, all `adopt` the
+    one actor's model, or keep their own (`none`). `restart` first resets every model. `gather`
+    names a trace that the stayers send to the actor.
+    """
+
+    name: str
+    rounds: int
+    step: Callable[[Any], None] | None = field(default=None, compare=False)
+    actors: Literal["stayers", "leaver", "everyone", "builder"] = "stayers"
+    combine: Literal["mix", "adopt", "none"] = "mix"
+    restart: bool = False
+    gather: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """Requests that one method serves together. Without a method they go unserved."""
+
+    method: str | None
+    requests: tuple[Request, ...]
+    phases: tuple[Phase, ...]
+    fallback: bool = False
+    staggers: bool = False
+
+    @property
+    def length(self) -> int:
+        return sum(phase.rounds for phase in self.phases)
+
+    @property
+    def needs_leaver(self) -> bool:
+        return any(phase.actors in ("leaver", "everyone") for phase in self.phases)
+
+
+# Takes the requests that are due and the training rounds so far.
+Planner = Callable[[Sequence[Request], int], list[Job]]

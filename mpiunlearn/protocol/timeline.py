@@ -1,0 +1,236 @@
+"""What every tick of a run is for, as a pure function of the script and the ledger."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from mpiunlearn.protocol.ledger import NO_TRACE, Key, Notice
+from mpiunlearn.protocol.plan import ALL_CLIENTS, Event, Job, Phase, Planner, Request
+
+
+@dataclass(frozen=True)
+class Script:
+    """What all clients know in advance. `idle` holds ticks that a resumed run spent waiting."""
+
+    clients: frozenset[int]
+    rounds: int
+    events: Sequence[Event]
+    planner: Planner
+    idle: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A job placed on the timeline. A spoiled one met a new notice, and its requests come again.
+
+    `batch` holds all the requests that fell due with this job's.
+    """
+
+    job: Job
+    start: int
+    round: int
+    batch: tuple[Request, ...]
+    spoiled: bool = field(compare=False)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.job.length
+
+    @property
+    def name(self) -> str:
+        return " ".join([str(self.start), str(self.job.method), *(r.name for r in self.job.requests)])
+
+
+@dataclass(frozen=True)
+class Step:
+    """One tick: `train`, `unlearn`, `rejoin` or `idle`. `round` counts the training rounds before it."""
+
+    kind: str
+    round: int
+    members: frozenset[int]
+    attempt: Attempt | None = None
+    phase: Phase | None = None
+    index: int = 0
+    leaving: frozenset[int] = frozenset()
+    joiner: int | None = None
+
+    @property
+    def label(self) -> str:
+        return self.phase.name if self.phase else self.kind
+
+    @property
+    def stayers(self) -> frozenset[int]:
+        return self.members - self.leaving
+
+    @property
+    def actors(self) -> frozenset[int]:
+        if not self.phase or not self.attempt:
+            return self.members if self.kind == "train" else frozenset()
+        owners = frozenset(request.client for request in self.attempt.job.requests)
+        owners = self.stayers if ALL_CLIENTS in owners else owners & self.members
+        builder = frozenset(sorted(self.stayers)[:1])
+        roles = {"stayers": self.stayers, "leaver": owners, "everyone": self.stayers | owners, "builder": builder}
+        return roles[self.phase.actors]
+
+
+class Timeline:
+    """`arrivals` gives, under `start: on_arrival`, the tick at which this client acts on each crash."""
+
+    def __init__(self, script: Script, notices: Iterable[Notice], arrivals: Mapping[Key, int] | None = None) -> None:
+        self.steps: list[Step] = []
+        self.attempts: list[Attempt] = []
+        self._script = script
+        self._arrivals = arrivals or {}
+        self._waiting = [n for n in notices if n.start is not None and n.kind != "stop"]
+        self._crashes = [n for n in self._waiting if n.kind == "crash"]
+        self._events = [event for event in script.events if event.action in ("leave", "forget")]
+        self._returns = [event for event in script.events if event.action == "rejoin"]
+        self._returned: dict[int, list[int]] = {}
+        self._members = script.clients
+        self._gone: dict[tuple[int, int], str] = {}
+        self._carried: list[Request] = []
+        self._round = 0
+        while self._extend():
+            pass
+        self.missed = [Request(n.kind, n.client, n.serial) for n in self._waiting if n.kind == "crash"]
+
+    @property
+    def end(self) -> int:
+        return len(self.steps)
+
+    def at(self, tick: int) -> Step:
+        if tick < self.end:
+            return self.steps[tick]
+        return Step("idle", self._round, self._alive(self._members, tick))
+
+    def life(self, client: int, tick: int) -> int:
+        return sum(returned <= tick for returned in self._returned.get(client, ()))
+
+    def begun(self, tick: int) -> list[Request]:
+        """The requests whose serving has started by this tick."""
+        started = (attempt for attempt in self.attempts if attempt.start <= tick)
+        return list({r.key: r for attempt in started for r in attempt.batch}.values())
+
+    def holders(self, tick: int) -> frozenset[int]:
+        """Whose state a checkpoint of this tick needs: the members, and leavers yet to announce."""
+        fresh = set(self.begun(tick)) - set(self.begun(tick - 1))
+        leavers = frozenset(r.client for r in fresh if r.cause == "leave" and r.owner_present)
+        return self.at(tick).members | self._alive(leavers, tick)
+
+    def is_milestone(self, tick: int) -> bool:
+        """Whether something starts or ends here, so that audits and branches need the checkpoint."""
+        step, last = self.at(tick), self.at(tick - 1) if tick else None
+        if tick == self.end or step.kind == "rejoin" or any(tick in (a.start, a.end) for a in self.attempts):
+            return True
+        fresh_round = last is None or last.kind == "train"
+        return fresh_round and any(event.round == step.round for event in self._script.events)
+
+    def _alive(self, members: frozenset[int], tick: int) -> frozenset[int]:
+        dead = {n.client for n in self._crashes if n.tick < tick and n.serial == self.life(n.client, tick)}
+        return members - dead if dead & members else members
+
+    def _emit(self, kind: str, joiner: int | None = None) -> None:
+        self.steps.append(Step(kind, self._round, self._members, joiner=joiner))
+
+    def _extend(self) -> bool:
+        self._members = self._alive(self._members, self.end)
+        if self.end in self._script.idle:
+            self._emit("idle")
+        elif requests := self._take_due():
+            self._serve(requests)
+        elif event := next(filter(self._may_rejoin, self._returns), None):
+            self._returns.remove(event)
+            self._returned.setdefault(event.client, []).append(self.end)
+            self._members |= {event.client}
+            self._emit("rejoin", event.client)
+        elif self._round < self._script.rounds:
+            self._emit("train")
+            self._round += 1
+        elif any(notice.tick <= self.end for notice in self._waiting):
+            self._emit("idle")
+        else:
+            return False
+        return True
+
+    def _may_rejoin(self, event: Event) -> bool:
+        if event.round > self._round or (event.client, event.life) not in self._gone or not self._members:
+            return False
+        # A process that died unscripted is not there to come back.
+        scripted = any((e.action, e.client, e.life) == ("crash", event.client, event.life) for e in self._script.events)
+        return scripted or self._gone[event.client, event.life] == "leave"
+
+    def _take_due(self) -> list[Request]:
+        notices = [n for n in self._waiting if n.start is not None and n.start <= self.end]
+        events = [e for e in self._events if e.round <= self._round and self._is_current(e)]
+        self._waiting = [n for n in self._waiting if n not in notices]
+        self._events = [e for e in self._events if e not in events]
+        due = [Request(e.action, e.client, e.serial if e.action == "forget" else e.life) for e in events]
+        due += [Request(n.kind, n.client, n.serial, traced=n.kind != "crash" or n.stamp != NO_TRACE) for n in notices]
+        due = [r for r in due if r.cause != "leave" or (r.client, r.serial) not in self._gone]
+        if notices:
+            due, self._carried = due + self._carried, []
+        crashed = {r.client for r in due if r.cause == "crash"}
+        # A crash covers whatever else its client had asked for.
+        unique = {r.key: r for r in due if r.cause == "crash" or r.client not in crashed}
+        return [replace(r, owner_present=self._owner_present(r)) for _, r in sorted(unique.items())]
+
+    def _is_current(self, event: Event) -> bool:
+        if event.client == ALL_CLIENTS:
+            return True
+        return event.life == self.life(event.client, self.end) and (event.client, event.life) not in self._gone
+
+    def _owner_present(self, request: Request) -> bool:
+        if request.departs:
+            return request.cause == "leave" and (request.client, request.serial) not in self._gone
+        return request.client == ALL_CLIENTS or (request.client, self.life(request.client, self.end)) not in self._gone
+
+    def _serve(self, requests: list[Request]) -> None:
+        jobs = self._script.planner(requests, self._round)
+        first, end = self.end, self.end + sum(job.length for job in jobs)
+        again = min((n.start for n in self._waiting if n.start is not None and n.tick < end), default=None)
+        if again is not None:
+            self._carried += requests
+        lead = self._lead(jobs)
+        for position, job in enumerate(jobs):
+            if self.end == again:
+                break
+            # A leaver stays for as long as a job still needs it.
+            needed = {r.client for later in jobs[position:] if later.needs_leaver for r in later.requests}
+            self._depart(r for r in requests if r.cause == "crash" or r.client not in needed)
+            self._place(Attempt(job, self.end - lead, self._round, tuple(requests), again is not None), again)
+        if again is None or again >= end:
+            self._depart(requests)
+        if lead:
+            self._move_up(first, lead)
+
+    def _depart(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            if request.departs and request.serial == self.life(request.client, self.end):
+                self._gone[request.client, request.serial] = request.cause
+                self._members -= {request.client}
+
+    def _place(self, attempt: Attempt, until: int | None) -> None:
+        self.attempts.append(attempt)
+        leaving = frozenset(r.client for r in attempt.batch if r.departs and r.serial == self.life(r.client, self.end))
+        for phase in attempt.job.phases:
+            for index in range(phase.rounds):
+                if self.end == until:
+                    return
+                self._members = self._alive(self._members, self.end)
+                self.steps.append(Step("unlearn", self._round, self._members, attempt, phase, index, leaving))
+
+    def _lead(self, jobs: list[Job]) -> int:
+        """By how many plain ticks this client starts ahead of the common start."""
+        if not all(job.staggers for job in jobs):
+            return 0
+        arrival = max(self._arrivals.get(r.key, self.end) for job in jobs for r in job.requests)
+        lead = 0
+        while self.end - lead > arrival and self.steps[-lead - 1].kind in ("train", "idle"):
+            lead += 1
+        return lead
+
+    def _move_up(self, first: int, lead: int) -> None:
+        """Swap the jobs with the ticks before them. Afterwards all timelines coincide again."""
+        plain, served = self.steps[first - lead : first], self.steps[first:]
+        moved = [replace(step, round=plain[0].round) for step in served] + plain
+        members = [step.members for step in plain + served]
+        self.steps[first - lead :] = [replace(step, members=m) for step, m in zip(moved, members, strict=True)]

@@ -1,0 +1,51 @@
+"""The graph among the clients that are present."""
+
+from functools import cached_property, lru_cache
+from itertools import pairwise
+
+import networkx as nx
+
+
+class Topology:
+    def __init__(self, graph: nx.Graph) -> None:
+        self.graph = graph
+        self.clients = frozenset(graph)
+        self.among = lru_cache(maxsize=64)(self._among)
+
+    def _among(self, members: frozenset[int]) -> "View":
+        live = nx.Graph(self.graph.subgraph(members))
+        parts = nx.utils.UnionFind(members)
+        for edge in live.edges:
+            parts.union(*edge)
+        # Where absent clients would split the graph, their neighbours link up.
+        for gap in sorted(nx.connected_components(self.graph.subgraph(self.clients - members)), key=min):
+            for a, b in pairwise(sorted(nx.node_boundary(self.graph, gap))):
+                if parts[a] != parts[b]:
+                    parts.union(a, b)
+                    live.add_edge(a, b)
+        return View(live)
+
+
+class View:
+    """A connected graph over one set of members."""
+
+    def __init__(self, graph: nx.Graph) -> None:
+        self.graph = graph
+        self._parents: dict[int, dict[int, int]] = {}
+
+    def neighbours(self, client: int) -> list[int]:
+        return sorted(self.graph[client]) if client in self.graph else []
+
+    @cached_property
+    def horizon(self) -> int:
+        """Ticks after which all have heard a piece of news: the diameter, and two to spare."""
+        return 2 + (nx.diameter(self.graph) if self.graph else 0)
+
+    def distance(self, a: int, b: int) -> int:
+        return nx.shortest_path_length(self.graph, a, b) if a in self.graph and b in self.graph else 0
+
+    def parents(self, root: int) -> dict[int, int]:
+        """Each client's next hop on a shortest path to `root`."""
+        if root not in self._parents:
+            self._parents[root] = dict(nx.bfs_predecessors(self.graph, root, sort_neighbors=sorted))
+        return self._parents[root]

@@ -1,0 +1,60 @@
+"""The base class and field types of every config section."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from mpiunlearn.errors import suggestion
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+
+
+def canonical(name: Any, choices: Iterable[Any]) -> Any:
+    """The choice that `name` spells, whatever its case and punctuation; else `name` itself."""
+
+    def letters(text: Any) -> str:
+        return re.sub(r"[\s_-]", "", str(text).lower())
+
+    return next((choice for choice in choices if letters(choice) == letters(name)), name)
+
+
+def _expand(path: Any) -> Any:
+    if not isinstance(path, str | Path):
+        return path
+    expanded = os.path.expandvars(path)
+    if unset := re.search(r"\$\{?[A-Z_][A-Z_0-9]*\}?", expanded):
+        raise ValueError(f"the environment variable {unset.group()} is not set")
+    return os.path.abspath(os.path.expanduser(expanded))
+
+
+UserPath = Annotated[Path, BeforeValidator(_expand)]
+
+
+class Settings(BaseModel):
+    """A config section. Unknown keys are refused with the nearest known one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: Any) -> Any:
+        if given is None:
+            return {}
+        if not isinstance(given, dict):
+            return given
+        tidy = dict(given)
+        for key, value in given.items():
+            field = cls.model_fields.get(key)
+            if field is None:
+                if cls.model_config["extra"] == "forbid":
+                    raise ValueError(f"unknown key {key!r}; {suggestion(str(key), cls.model_fields)}")
+            elif get_origin(field.annotation) is Literal:
+                tidy[key] = canonical(value, get_args(field.annotation))
+            elif isinstance(value, bool) and field.annotation in (int, float, int | None, float | None):
+                raise ValueError(f"{key} must be a number, not {str(value).lower()}")
+        return tidy

@@ -1,0 +1,117 @@
+"""One file per client and tick. A tick is whole when every client that it needs has written its file."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpiunlearn.protocol.ledger import Ledger, Notice
+from mpiunlearn.protocol.membership import Cached, Memory
+from mpiunlearn.store import hdf5
+from mpiunlearn.store.folder import RunFolder
+
+MILESTONE = "milestone"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    arrays: hdf5.Arrays
+    facts: dict[str, Any]
+    memory: Memory
+
+
+def directory(folder: RunFolder, tick: int) -> Path:
+    return folder.checkpoints / f"tick-{tick:06}"
+
+
+def _path(folder: RunFolder, tick: int, client: int) -> Path:
+    return directory(folder, tick) / f"client-{client:04}.h5"
+
+
+def ticks(folder: RunFolder) -> list[int]:
+    return sorted(int(path.name[5:]) for path in folder.checkpoints.glob("tick-[0-9]*"))
+
+
+def clients_at(folder: RunFolder, tick: int) -> list[int]:
+    return sorted(int(path.stem[7:]) for path in directory(folder, tick).glob("client-*.h5"))
+
+
+def write(folder: RunFolder, client: int, checkpoint: Checkpoint, stamp: Mapping[str, Any]) -> None:
+    memory = checkpoint.memory
+    blobs = {f"notices/{index}": notice.payload for index, notice in enumerate(memory.notices)}
+    blobs |= {f"cache/{neighbour}": cached.payload for neighbour, cached in memory.cache.items()}
+    protocol = {
+        "notices": [[n.kind, n.client, n.serial, n.tick, n.start, n.stamp] for n in memory.notices],
+        "cache": [[neighbour, cached.life, cached.stamp] for neighbour, cached in memory.cache.items()],
+        "arrivals": list(memory.arrivals.items()),
+        "progress": memory.progress,
+        "idle": memory.idle,
+    }
+    arrays = checkpoint.arrays | {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items() if blob}
+    attributes = {**stamp, **checkpoint.facts, "tick": memory.tick, "protocol": protocol}
+    hdf5.write(_path(folder, memory.tick, client), arrays, attributes, durable=True)
+
+
+def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) -> Checkpoint:
+    arrays, facts = hdf5.read(_path(folder, tick, client), with_arrays)
+
+    def blob(name: str) -> bytes:
+        return arrays.pop(name).tobytes() if name in arrays else b""
+
+    protocol = facts.pop("protocol")
+    memory = Memory(
+        tick,
+        [
+            replace(Notice(*fields), payload=blob(f"notices/{index}"))
+            for index, fields in enumerate(protocol["notices"])
+        ],
+        {neighbour: Cached(life, stamp, blob(f"cache/{neighbour}")) for neighbour, life, stamp in protocol["cache"]},
+        {tuple(key): arrival for key, arrival in protocol["arrivals"]},
+        protocol["progress"],
+        protocol["idle"],
+    )
+    return Checkpoint(arrays, facts, memory)
+
+
+def common_memory(folder: RunFolder, tick: int) -> Memory:
+    """What the clients of a checkpoint knew between them, without any traces."""
+    memories = [read(folder, tick, client, with_arrays=False).memory for client in clients_at(folder, tick)]
+    notices = list(Ledger(notice for memory in memories for notice in memory.notices))
+    return Memory(tick, notices, idle=memories[0].idle)
+
+
+def whole_facts(folder: RunFolder, tick: int) -> dict[str, Any] | None:
+    """One client's facts about this tick, if the checkpoint is whole."""
+    present = clients_at(folder, tick)
+    try:
+        all_facts = [read(folder, tick, client, with_arrays=False).facts for client in present]
+    except FileNotFoundError:
+        return None  # a live run has pruned it
+    # Not all may have heard of a crash yet, and it is enough that one has.
+    return next((facts for facts in all_facts if set(facts["holders"]) <= set(present)), None)
+
+
+def latest_whole(folder: RunFolder) -> int | None:
+    return next((tick for tick in reversed(ticks(folder)) if whole_facts(folder, tick)), None)
+
+
+def mark_milestone(folder: RunFolder, tick: int) -> None:
+    if directory(folder, tick).is_dir():
+        (directory(folder, tick) / MILESTONE).touch()
+
+
+def prune(folder: RunFolder, holders: Callable[[int], frozenset[int]], keep: int, purge_before: int) -> None:
+    """Keep milestones and the newest whole checkpoints. A purge spares nothing before its tick."""
+    existing = ticks(folder)
+    whole = [tick for tick in existing if holders(tick) <= set(clients_at(folder, tick))]
+    if not whole:
+        return
+    for tick in existing:
+        purged = tick < purge_before <= whole[-1]
+        if purged:
+            shutil.rmtree(folder.report, ignore_errors=True)
+        if purged or (tick < whole[-keep:][0] and not (directory(folder, tick) / MILESTONE).exists()):
+            shutil.rmtree(directory(folder, tick), ignore_errors=True)

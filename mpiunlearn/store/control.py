@@ -1,0 +1,101 @@
+"""Small files through which a user, the supervisor and the ranks reach a live run."""
+
+import contextlib
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from mpiunlearn.errors import InputError
+from mpiunlearn.store import liveness
+from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, read_json, write_json
+
+
+class Control:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._owner = folder.control / "owner.json"
+        self._error = folder.control / "error.txt"
+        self._stop = folder.control / "stop"
+        self._touched = 0.0
+        self._supervisor: dict[str, Any] | None = None
+
+    def owner(self) -> dict[str, Any] | None:
+        """The live process that started this run, if any."""
+        with contextlib.suppress(FileNotFoundError):
+            record = read_json(self._owner)
+            return record if liveness.is_alive(record, self._owner) else None
+        return None
+
+    def claim(self, supervises: bool) -> None:
+        """Become the owner. Of two processes that try at once, one is refused."""
+        self.folder.control.mkdir(parents=True, exist_ok=True)
+        mine = self._owner.with_name(f".owner-{socket.gethostname()}-{os.getpid()}")
+        write_json(mine, {"format_version": FORMAT_VERSION, "supervises": supervises} | liveness.this_process())
+        rivals = [path for path in self.folder.control.glob(".owner-*") if path != mine and _is_held(path)]
+        if rivals or self.owner():
+            mine.unlink()
+            raise InputError(f"--out: another process is starting a run in {self.folder.path}")
+        mine.replace(self._owner)
+        self._error.unlink(missing_ok=True)
+        self._stop.unlink(missing_ok=True)
+
+    def release(self) -> None:
+        self._owner.unlink(missing_ok=True)
+
+    def show_life(self, client: int | None) -> None:
+        if time.monotonic() - self._touched > liveness.TOUCH_INTERVAL:
+            self._touched = time.monotonic()
+            with contextlib.suppress(OSError):
+                os.utime(self._owner if client is None else self.folder.client_file(client))
+
+    def is_abandoned(self) -> bool:
+        """Whether a rank should give up: another has failed, or its supervisor was killed."""
+        if self._supervisor is None:
+            self._supervisor = read_json(self._owner) if self._owner.exists() else {"supervises": False}
+        owner = self._supervisor
+        if owner["supervises"] and owner["host"] == socket.gethostname() and not liveness.local_process(owner):
+            return True
+        return self._error.exists()
+
+    def report_error(self, text: str) -> bool:
+        """True for the first to report, so that an error is shown once."""
+        try:
+            with self._error.open("x", encoding="utf-8") as file:
+                file.write(text)
+        except FileExistsError:
+            return False
+        except OSError:
+            pass  # a full disk must not hide the error
+        return True
+
+    def error(self) -> str | None:
+        if not self._error.exists():
+            return None
+        return self._error.read_text(encoding="utf-8") or f"a rank failed; see {self.folder.log_file}"
+
+    def request_stop(self) -> None:
+        self._stop.touch()
+
+    def stop_requested(self) -> bool:
+        return self._stop.exists()
+
+    def request_leave(self, client: int, life: int) -> None:
+        (self.folder.control / f"leave-{client}-{life}").touch()
+
+    def leave_requested(self, client: int, life: int) -> bool:
+        return (self.folder.control / f"leave-{client}-{life}").exists()
+
+    def claim_kill(self, serial: int) -> bool:
+        """True only the first time that a scripted kill comes up."""
+        marker = self.folder.control / f"killed-{serial}"
+        first = not marker.exists()
+        marker.touch()
+        return first
+
+
+def _is_held(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return liveness.is_alive(read_json(path), path)
+    return False

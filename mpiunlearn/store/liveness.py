@@ -1,0 +1,39 @@
+"""Whether the process that wrote a file is still there."""
+
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+TOUCH_INTERVAL = 5.0
+STALE_AFTER = 30.0
+
+
+def this_process() -> dict[str, Any]:
+    process = psutil.Process()
+    return {"host": socket.gethostname(), "pid": process.pid, "born": _birth(process)}
+
+
+def local_process(record: Mapping[str, Any]) -> psutil.Process | None:
+    """The writer, if it runs on this host."""
+    try:
+        process = psutil.Process(record["pid"])
+        same = record["host"] == socket.gethostname() and abs(_birth(process) - record["born"]) < 1.5
+        return process if same and process.status() != psutil.STATUS_ZOMBIE else None
+    except psutil.Error:
+        return None
+
+
+def is_alive(record: Mapping[str, Any], path: Path) -> bool:
+    """A process on another host shows life by touching its file."""
+    if record["host"] == socket.gethostname():
+        return local_process(record) is not None
+    return time.time() - path.stat().st_mtime < STALE_AFTER
+
+
+def _birth(process: psutil.Process) -> float:
+    """Counted from boot, so that setting the clock does not change it."""
+    return process.create_time() - psutil.boot_time()

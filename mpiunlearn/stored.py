@@ -1,0 +1,48 @@
+"""Rebuild an experiment, and its clients, from a run folder."""
+
+import networkx as nx
+import torch
+
+from mpiunlearn.config import load_config
+from mpiunlearn.data.federation import Description
+from mpiunlearn.errors import InputError
+from mpiunlearn.experiment import Experiment
+from mpiunlearn.learning.learner import Learner
+from mpiunlearn.payloads import under
+from mpiunlearn.store import checkpoints
+from mpiunlearn.store.folder import RunFolder
+
+CPU = torch.device("cpu")
+
+
+def stored_experiment(folder: RunFolder, initial_weights: bool = True) -> Experiment:
+    """Reading results needs no file of initial weights, which may be gone."""
+    manifest = folder.manifest
+    config = load_config(manifest["config"], None if initial_weights else {"model.weights": None})
+    graph = nx.empty_graph(manifest["clients"])
+    graph.add_edges_from(manifest["edges"])
+    return Experiment(config, graph, Description(**manifest["data"]))
+
+
+def last_tick(folder: RunFolder) -> int:
+    tick = checkpoints.latest_whole(folder)
+    if tick is None:
+        raise InputError(f"{folder.path} has no whole checkpoint yet")
+    return tick
+
+
+def stored_learner(
+    experiment: Experiment, folder: RunFolder, tick: int, clients: list[int], device: torch.device = CPU
+) -> Learner:
+    """A client's predictor at a checkpoint or, for several clients, their average model."""
+    present = checkpoints.clients_at(folder, tick)
+    if not clients or not set(clients) <= set(present):
+        raise InputError(f"the checkpoint of tick {tick} has models of these clients only: {present}")
+    learner = experiment.policy.method.learner(experiment.client(clients[0], device))
+    total = torch.zeros(len(learner.client.network.weights), dtype=torch.float64)
+    for client in clients:
+        arrays = checkpoints.read(folder, tick, client).arrays
+        total += torch.from_numpy(arrays["weights"])
+    learner.client.network.load((total / len(clients)).float())
+    learner.load(under("learner", arrays))
+    return learner

@@ -1,0 +1,84 @@
+"""A client's data, condensed by distribution matching. It depends on that data and the seed alone."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from mpiunlearn.learning.augment import draw_siamese, unchanged
+from mpiunlearn.learning.centroids import cluster
+from mpiunlearn.learning.distribution_matching import matching_gradient, random_embedding
+from mpiunlearn.learning.network import SGD
+from mpiunlearn.learning.samples import Samples, to_device
+from mpiunlearn.settings import Fraction, Settings
+from mpiunlearn.traces.base import Trace
+
+MOMENTUM = 0.5
+REAL_PER_SYNTHETIC, FEWEST_REAL = 4, 8
+
+
+class SketchSettings(Settings):
+    scale: Fraction = 0.02
+    at_least: NonNegativeInt = 0
+    start: Literal["centroids", "noise", "real"] = "centroids"
+    smallest_cluster: int = Field(5, ge=2)
+    steps: NonNegativeInt = 50
+    lr: PositiveFloat = 1.0
+    width: PositiveInt = 32
+    augment: bool = True
+
+
+class Sketch(Trace):
+    history_free = True
+    settings: SketchSettings
+
+    def prepare(self) -> None:
+        if self.tensors:
+            return
+        data, rng = self.client.data, self.client.rng("sketch")
+        classes = [part for _, part in data.by_class() if len(part) >= self.settings.smallest_cluster]
+        sizes = sketch_sizes([len(part) for part in classes], len(data), self.settings)
+        x = torch.cat([data.x[:0], *(self._start(part, size, rng) for part, size in zip(classes, sizes, strict=True))])
+        if classes:
+            self._match(x, classes, sizes, rng)
+        labels = np.repeat(np.array([part.labels[0] for part in classes], dtype=np.int64), sizes)
+        self.tensors = {"x": x, "y": torch.tensor(labels)}
+
+    def on_forget(self, classes: list[int]) -> None:
+        self.tensors = {}
+
+    def _start(self, real: Samples, size: int, rng: np.random.Generator) -> Tensor:
+        if self.settings.start == "real":
+            return real.draw(size, rng).x
+        if self.settings.start == "noise":
+            return to_device(rng.standard_normal((size, *real.x.shape[1:]), dtype=np.float32), real.x.device)
+        clusters = cluster(real.x, size, self.settings.smallest_cluster, rng)
+        return torch.stack([real[members].x.mean(0) for members in clusters])
+
+    def _match(self, x: Tensor, classes: list[Samples], sizes: list[int], rng: np.random.Generator) -> None:
+        client, settings = self.client, self.settings
+        optimiser = SGD(x, settings.lr, MOMENTUM)
+        # A sample's gradient shrinks with the size of its class's sketch; this evens that out.
+        boost = to_device(np.repeat(sizes, sizes).astype(np.float32), x.device).view(-1, *[1] * (x.dim() - 1))
+
+        def step() -> None:
+            embed = random_embedding(x, settings.width, client.model.fused, rng)
+            transform = draw_siamese(x, client.flip, rng) if settings.augment else unchanged
+            counts = (max(FEWEST_REAL, REAL_PER_SYNTHETIC * size) for size in sizes)
+            real = [part.draw(count, rng).x for part, count in zip(classes, counts, strict=True)]
+            client.network.samples_processed += len(x) + sum(map(len, real))
+            optimiser.step(boost * matching_gradient(lambda batch: embed(transform(batch)), real, x, sizes))
+
+        for _ in range(settings.steps):
+            step()
+
+
+def sketch_sizes(counts: list[int], shard: int, settings: SketchSettings) -> list[int]:
+    """Samples per class: one at least, and in all no more than the budget where that allows."""
+    budget = max(int(settings.scale * shard), settings.at_least)
+    sizes = [max(1, min(count * budget // shard, count // settings.smallest_cluster)) for count in counts]
+    while sum(sizes) > max(budget, len(sizes)):
+        sizes[sizes.index(max(sizes))] -= 1
+    return sizes

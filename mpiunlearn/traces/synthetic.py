@@ -1,0 +1,78 @@
+"""QuickDrop's synthetic set, distilled inside the training loop."""
+
+import math
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from mpiunlearn.learning import distribution_matching, gradient_matching
+from mpiunlearn.learning.augment import Transform, draw_siamese, unchanged
+from mpiunlearn.learning.samples import Samples
+from mpiunlearn.learning.training import ClassGradient, LocalStep
+from mpiunlearn.settings import Fraction, Momentum, Settings
+from mpiunlearn.traces.base import Trace
+
+EMBEDDING_WIDTH = 32
+
+
+class SyntheticSettings(Settings):
+    scale: Fraction = 0.02
+    distiller: Literal["gradient", "distribution"] = "gradient"
+    start: Literal["real", "noise"] = "real"
+    every: PositiveInt = 25
+    lr: PositiveFloat = 0.1
+    momentum: Momentum = 0.5
+    augment: bool = True
+
+
+class Synthetic(Trace):
+    shared = True
+    settings: SyntheticSettings
+
+    def prepare(self) -> None:
+        if self.tensors:
+            return
+        data, rng = self.client.data, self.client.rng("synthetic start")
+        chosen = [part.draw(math.ceil(self.settings.scale * len(part)), rng) for _, part in data.by_class()]
+        start = Samples.join(chosen) if chosen else data
+        x = start.x.clone()
+        if self.settings.start == "noise":
+            x.copy_(torch.from_numpy(rng.standard_normal(x.shape, dtype=np.float32)))
+        self.tensors = {"x": x, "y": torch.tensor(start.labels), "velocity": torch.zeros_like(x)}
+
+    def on_step(self, round: int, step: LocalStep) -> None:
+        client, settings = self.client, self.settings
+        count = round * client.train.steps_for(len(client.data)) + step.index
+        if count % settings.every:
+            return
+        self.prepare()
+        x, labels = self.tensors["x"], self.tensors["y"].numpy()
+        rng = client.rng("distil", count)
+        gradient = torch.zeros_like(x)
+        reusable = {real.label: real for real in step.by_class if client.train.augment == settings.augment}
+        for label, real in step.batch.by_class():
+            rows = slice(*np.searchsorted(labels, [label, label + 1]))
+            transform = draw_siamese(x, client.flip, rng) if settings.augment else unchanged
+            if settings.distiller == "distribution":
+                gradient[rows] = self._match_distribution(real.x, x[rows], transform, rng)
+            else:
+                target = reusable.get(label) or self._real_gradient(label, real, transform)
+                gradient[rows] = gradient_matching.matching_gradient(client.network, target, x[rows])
+        x.sub_(self.tensors["velocity"].mul_(settings.momentum).add_(gradient), alpha=settings.lr)
+
+    def _real_gradient(self, label: int, real: Samples, transform: Transform) -> ClassGradient:
+        _, gradient = self.client.network.gradient(transform(real.x), real.y, training=False)
+        return ClassGradient(label, gradient, transform)
+
+    def _match_distribution(self, real: Tensor, x: Tensor, transform: Transform, rng: np.random.Generator) -> Tensor:
+        self.client.network.samples_processed += len(real) + len(x)
+        embed = distribution_matching.random_embedding(x, EMBEDDING_WIDTH, self.client.model.fused, rng)
+        return distribution_matching.matching_gradient(lambda batch: embed(transform(batch)), [real], x, [len(x)])
+
+    def on_forget(self, classes: list[int]) -> None:
+        state = self.state()
+        kept = ~np.isin(state.get("y", []), classes)
+        self.load({name: array[kept] for name, array in state.items()} if classes else {})

@@ -1,0 +1,163 @@
+"""Raw buffers over a graph communicator, by Isend and Irecv alone, so that any wait can time out."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpiunlearn.errors import InputError, RunError
+
+TAG = 0
+START_UP_SECONDS = 1800
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.001, 0.05
+BULK_BYTES = 1 << 20
+BULK_PATIENCE = 2.0
+NO_MPI = "no MPI found; run `pip install mpich` (the extra mpiunlearn[mpich]), or load your site's MPI module"
+
+
+@functools.cache
+def library() -> Any:
+    """mpi4py's MPI module, not yet initialised."""
+    import mpi4py
+
+    mpi4py.rc.initialize = mpi4py.rc.finalize = False
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise InputError(NO_MPI) from error
+    return MPI
+
+
+class World:
+    """Start-up and shutdown: the only places where ranks act collectively."""
+
+    def __init__(self) -> None:
+        self.mpi = mpi = library()
+        if not mpi.Is_initialized():
+            mpi.Init_thread(mpi.THREAD_SERIALIZED)
+        self.comm = mpi.COMM_WORLD
+        self.rank: int = self.comm.rank
+        self.size: int = self.comm.size
+        self._node = self.comm.Split_type(mpi.COMM_TYPE_SHARED)
+        self.local_rank: int = self._node.rank
+
+    def count_on_node(self, flags: np.ndarray) -> np.ndarray:
+        """For each position, how many of this node's ranks have the flag set."""
+        counts = np.zeros(len(flags), dtype=np.int32)
+        self._node.Allreduce(flags.astype(np.int32), counts)
+        return counts
+
+    def highest(self, value: int, seconds: float) -> int:
+        """Wait for all ranks without spinning, and return the highest of their values."""
+        mine, result = bytearray([value]), bytearray(1)
+        byte = self.mpi.UNSIGNED_CHAR
+        request = self.comm.Iallreduce([mine, byte], [result, byte], self.mpi.MAX)
+        self._unfinished = request, mine, result
+        deadline = time.monotonic() + seconds
+        while not request.Test():
+            if time.monotonic() > deadline:
+                raise RunError(f"rank {self.rank} waited {seconds:g} s for the other ranks")
+            time.sleep(0.01)
+        return result[0]
+
+    def connect(self, neighbours: Sequence[int]) -> "MpiTransport":
+        transport = MpiTransport(self.comm.Create_dist_graph_adjacent(neighbours, neighbours, reorder=False))
+        self.highest(0, START_UP_SECONDS)
+        _unlink_shared_memory()
+        return transport
+
+    def finalize(self, seconds: float) -> None:
+        """Finalize hangs if a rank is dead, so it is called only once all have shown up."""
+        with contextlib.suppress(RunError, self.mpi.Exception):
+            self.highest(0, seconds)
+            self.mpi.Finalize()
+
+    def abort(self, code: int) -> None:
+        self.comm.Abort(code)
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH removes its files only in Finalize, and one left behind breaks a later job's start."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            path = line.split()[-1]
+            if path.startswith("/dev/shm/mpich_"):
+                Path(path).unlink(missing_ok=True)
+
+
+class MpiTransport:
+    def __init__(self, comm: Any) -> None:
+        self.mpi, self.comm = library(), comm
+        comm.Set_errhandler(self.mpi.ERRORS_RETURN)
+        self.rank: int = comm.rank
+        self.bell = threading.Event()
+        self._status = self.mpi.Status()
+        self._sources = [self.mpi.ANY_SOURCE]
+        self._sends: list[tuple[Any, bytes, float]] = []
+        self._receives: dict[int, deque[tuple[Any, bytearray]]] = {}
+        # Cancelling can crash MPI, so what a dead rank left unfinished stays referenced.
+        self._abandoned: list[object] = []
+        self._last_news = self._last_bulk = time.monotonic()
+
+    def send(self, client: int, data: bytes) -> None:
+        self._last_news = time.monotonic()
+        with contextlib.suppress(self.mpi.Exception):
+            self._sends.append((self.comm.Isend([data, self.mpi.BYTE], client, TAG), data, self._last_news))
+
+    def receive(self) -> list[tuple[int, bytearray]]:
+        self._sends = [send for send in self._sends if self._outcome(send[0]) is None]
+        for source in list(self._sources):
+            self._post_receives(source)
+        arrived = []
+        for source, queue in self._receives.items():
+            while queue and (whole := self._outcome(queue[0][0])) is not None:
+                buffer = queue.popleft()[1]
+                if whole:
+                    arrived.append((source, buffer))
+        if arrived:
+            self._last_news = time.monotonic()
+        return arrived
+
+    def pause(self, expecting: bool) -> float:
+        now = time.monotonic()
+        # A large message moves only while both ends keep calling MPI.
+        receiving = any(self._receives.values()) and now - self._last_bulk < BULK_PATIENCE
+        if receiving or any(len(data) > BULK_BYTES and now - since < BULK_PATIENCE for _, data, since in self._sends):
+            return SHORTEST_PAUSE
+        if not expecting and not self._sends:
+            return LONGEST_PAUSE
+        return min(SHORTEST_PAUSE + (now - self._last_news) / 2, LONGEST_PAUSE)
+
+    def is_sending(self) -> bool:
+        return bool(self._sends)
+
+    def _post_receives(self, source: int) -> None:
+        try:
+            # A probe that finds nothing may still have drawn a message in, so ask twice.
+            while message := self._probe(source) or self._probe(source):
+                buffer = bytearray(self._status.Get_count(self.mpi.BYTE))
+                queue = self._receives.setdefault(self._status.source, deque())
+                queue.append((message.Irecv([buffer, self.mpi.BYTE]), buffer))
+                self._last_bulk = time.monotonic()
+        except self.mpi.Exception:
+            # Once a rank has died, Open MPI refuses wildcard probes and probes of that rank.
+            self._sources.remove(source)
+            if source == self.mpi.ANY_SOURCE:
+                self._sources = [rank for rank in range(self.comm.size) if rank != self.rank]
+
+    def _probe(self, source: int) -> Any:
+        return self.comm.Improbe(source, TAG, self._status)
+
+    def _outcome(self, request: Any) -> bool | None:
+        """Whether a transfer succeeded; None while it is under way."""
+        try:
+            return True if request.Test() else None
+        except self.mpi.Exception:
+            self._abandoned.append(request)
+            return False
