@@ -25,6 +25,7 @@ MOST_ROUNDS = 1_000_000
 class EvaluationSettings(Settings):
     every: PositiveInt = 5
     samples: PositiveInt | None = 1000
+    audit_samples: PositiveInt | None = 2000
 
 
 class CheckpointSettings(Settings):

@@ -7,11 +7,13 @@ from torch.nn import functional as F
 from mpiunlearn.experiment import Experiment
 from mpiunlearn.learning.learner import Learner
 from mpiunlearn.learning.samples import Samples
+from mpiunlearn.payloads import digest, trace_digest
 from mpiunlearn.seeds import EVERYONE, generator
 
 
 class Evaluator:
     def __init__(self, experiment: Experiment, device: torch.device) -> None:
+        self._last: tuple[str, dict[str, float]] = "", {}
         federation, limit = experiment.federation, experiment.config.evaluation.samples
         test = federation.test(limit)
         forget = experiment.forget_set(experiment.scripted_requests())
@@ -23,6 +25,13 @@ class Evaluator:
         self.sets = {name: Samples.from_arrays(arrays, device) for name, arrays in sets.items() if len(arrays["y"])}
 
     def measure(self, learner: Learner) -> dict[str, float]:
+        """A model that has just been measured, as clients in one process often share, is not measured again."""
+        model = digest(learner.client.network.array()) + trace_digest(learner.state())
+        if model != self._last[0]:
+            self._last = model, self._measure(learner)
+        return self._last[1]
+
+    def _measure(self, learner: Learner) -> dict[str, float]:
         values = {}
         for name, samples in self.sets.items():
             logits = learner.logits(samples.x)

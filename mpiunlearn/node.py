@@ -30,6 +30,7 @@ class Host:
     """What the process around a node provides. `die` ends it as SIGKILL would."""
 
     device: torch.device
+    evaluator: Evaluator
     die: Callable[[], None]
     signalled: Callable[[], bool]
 
@@ -43,12 +44,13 @@ class Node:
         self.experiment, self.config, self.me, self.host = experiment, experiment.config, me, host
         self.control = Control(folder)
         self.worker = Worker(experiment, me, host.device)
-        self.evaluator = Evaluator(experiment, host.device)
+        self.evaluator = host.evaluator
         self.recorder = Recorder(experiment, folder, self.worker)
         on_arrival = self.config.unlearning.start == "on_arrival"
         self.view = Membership(me, experiment.script, Topology(experiment.graph), on_arrival, self.recorder.restore())
         self._life = self.view.life
-        self._evaluated = self._saved = self.recorder.resumed_at
+        self._saved = self.recorder.resumed_at
+        self._evaluated = self._saved if self.recorder.has_measured(self.evaluator.sets) else None
         # Read now, so that the rest of the data set can be released.
         _ = self.worker.client.data
         if self.config.data.reference:

@@ -1,6 +1,7 @@
 """What one client writes into the run folder, and reads back to resume."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from mpiunlearn.courier import Courier
@@ -58,8 +59,13 @@ class Recorder:
         self.publish("running", force=True)
 
     def evaluated(self, tick: int, round: int, phase: str, values: dict[str, float]) -> None:
+        # At the tick of a resume, only what a branch newly measures is missing from the rows.
+        fresh = {name: value for name, value in values.items() if tick != self.resumed_at or name not in self._latest}
+        self._metrics.add(tick, round, phase, fresh)
         self._latest = values
-        self._metrics.add(tick, round, phase, values)
+
+    def has_measured(self, names: Iterable[str]) -> bool:
+        return set(names) <= self._latest.keys()
 
     def contributed(self, step: Step, trace: Arrays) -> None:
         self._book.note(step, sketch_sha256=trace_digest(trace), sketch_size=len(trace.get("y", ())))

@@ -23,6 +23,7 @@ from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.protocol.timeline import Step
 from mpiunlearn.traces import TRACES, make_trace
 from mpiunlearn.traces.base import Trace
+from mpiunlearn.traces.sketch import SketchSettings
 
 
 class Worker:
@@ -223,6 +224,7 @@ class Worker:
             "share": self.client.share,
             "own_weight": self.client.own_weight,
             "applied": self._applied,
+            "sketch": self.experiment.config.traces.sketch.model_dump(),
         }
         return arrays, facts
 
@@ -231,6 +233,8 @@ class Worker:
         self.learner.load(under("learner", arrays))
         for name, kind in TRACES.items():
             state = under(f"traces/{name}", arrays)
+            if name == "sketch" and SketchSettings(**facts["sketch"]) != self.experiment.config.traces.sketch:
+                continue  # a branch with other settings makes its own
             if name in self.traces or (state and kind.history_free):
                 self.traces.setdefault(name, self._new_trace(name)).load(state)
         self._memory, self._dropped = under("memory", arrays), under("dropped", arrays)

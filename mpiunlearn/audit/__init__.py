@@ -1,0 +1,1 @@
+"""Measurements against the retrained twin, made offline from checkpoints."""

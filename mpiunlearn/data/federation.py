@@ -104,12 +104,16 @@ class Federation:
 
     def shard(self, client: int) -> Arrays:
         shard = self._training(self.positions(client))
-        if self.backdoor and self.backdoor.client == client:
-            size = len(shard["y"])
-            marked = generator(self.seed, client, "backdoor").permutation(size)[: round(self.backdoor.fraction * size)]
+        if (marked := self.marked(client)).any():
             shard["x"][marked] = self.triggered(shard["x"][marked])
             shard["y"][marked] = self.target
         return shard
+
+    def marked(self, client: int) -> np.ndarray:
+        """Which of a client's samples carry the backdoor."""
+        size = len(self.positions(client))
+        count = round(self.backdoor.fraction * size) if self.backdoor and self.backdoor.client == client else 0
+        return np.isin(np.arange(size), generator(self.seed, client, "backdoor").permutation(size)[:count])
 
     def reference(self) -> Arrays:
         """Unlabelled samples that no client trains on."""

@@ -42,6 +42,12 @@ class Launcher:
         banner = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=60, check=False).stdout
         return cls([program, *flags], banner)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether all ranks will run on this machine, with this process's cores and GPUs."""
+        schedulers = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "HYDRA_HOST_FILE"}
+        return len(self.words) == 1 and not schedulers & os.environ.keys()
+
     def command(self, ranks: int, program: list[str], scratch: Path) -> list[str]:
         program_name, *user_flags = self.words
         flags, wrapper = [], []
@@ -50,7 +56,7 @@ class Launcher:
         elif "Open MPI" in self.banner or "OpenRTE" in self.banner:
             flags = [*OPEN_MPI.split(), *(OPEN_MPI_5 if "Open MPI" in self.banner else "--enable-recovery").split()]
             flags += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-            if "SLURM_JOB_ID" not in os.environ and not user_flags:
+            if self.is_local:
                 # Killed ranks leave their files, so on one machine they go where the supervisor clears up.
                 flags += [
                     "--mca",

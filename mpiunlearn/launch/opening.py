@@ -25,7 +25,7 @@ from mpiunlearn.traces import TRACES
 
 # These change how a run is carried out and watched, and where its inputs lie, not what it computes.
 MAY_CHANGE = ("rounds", "device", "threads", "transport", "evaluation.", "checkpoints.", "failures.", "data.root")
-MAY_BRANCH = (*MAY_CHANGE, "unlearning.", "events", "train.", "traces.record", "traces.cache_every")
+MAY_BRANCH = (*MAY_CHANGE, "unlearning.", "events", "train.", "traces.record", "traces.cache_every", "traces.sketch.")
 EVALUATED = ("test_accuracy", "forget_accuracy", "backdoor_success")
 
 

@@ -1,11 +1,13 @@
 """One MPI rank: bind a device, wire a node to the transport, and end cleanly whatever happens."""
 
+import contextlib
 import gc
 import os
 import signal
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -50,6 +52,7 @@ def threads_for(world: World) -> int:
 
 def serve(world: World, folder: RunFolder, experiment: "Experiment", supervised: bool) -> None:
     """Run this rank's client to its end. Returns only if the job may still shut down in order."""
+    from mpiunlearn.evaluator import Evaluator
     from mpiunlearn.learning.processor import choose_device, set_up
     from mpiunlearn.node import Abandoned, Host, Node
     from mpiunlearn.protocol.peer import Mode
@@ -58,7 +61,9 @@ def serve(world: World, folder: RunFolder, experiment: "Experiment", supervised:
     try:
         device, threads = choose_device(config.device, world.local_rank), threads_for(world)
         set_up(device, config.threads or threads)
-        host = Host(device, lambda: os.kill(os.getpid(), signal.SIGKILL), SIGNALLED.is_set)
+        host = Host(
+            device, Evaluator(experiment, device), lambda: os.kill(os.getpid(), signal.SIGKILL), SIGNALLED.is_set
+        )
         node = Node(experiment, folder, world.rank, host)
         experiment.release_data()
         gc.freeze()
@@ -94,25 +99,43 @@ def shut_down(world: World, folder: RunFolder) -> None:
         world.finalize(timeout + 10)
 
 
-def main() -> NoReturn:
+@contextlib.contextmanager
+def reporting_failure(folder: RunFolder) -> Iterator[None]:
+    """For what goes wrong before there is a client to blame."""
+    try:
+        yield
+    except Exception as error:
+        Control(folder).report_error(str(error) if isinstance(error, RunError | InputError) else traceback.format_exc())
+        leave(Exit.FAILED)
+
+
+def load(folder: RunFolder) -> "Experiment":
     catch_signals()
     # Collecting while PyTorch is imported finds nothing and costs a quarter of the time.
     gc.disable()
-    folder = RunFolder(sys.argv[1])
-    try:
-        from mpiunlearn.stored import stored_experiment
+    import mpiunlearn.node  # noqa: F401 (a template imports it for all its forks)
+    from mpiunlearn.stored import stored_experiment
 
-        experiment, world = stored_experiment(folder), World()
+    return stored_experiment(folder)
+
+
+def run_supervised(folder: RunFolder, experiment: "Experiment") -> None:
+    with reporting_failure(folder):
+        world = World()
         if world.size != experiment.clients:
             raise RunError(
                 f"the launcher made a world of {world.size} for {experiment.clients} clients;"
                 " it probably belongs to another MPI than mpi4py uses"
             )
-    except Exception as error:
-        Control(folder).report_error(str(error) if isinstance(error, RunError | InputError) else traceback.format_exc())
-        leave(Exit.FAILED)
     serve(world, folder, experiment, supervised=True)
     shut_down(world, folder)
+
+
+def main() -> NoReturn:
+    folder = RunFolder(sys.argv[1])
+    with reporting_failure(folder):
+        experiment = load(folder)
+    run_supervised(folder, experiment)
     leave(Exit.FINISHED)
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+from mpiunlearn.evaluator import Evaluator
 from mpiunlearn.experiment import Experiment
 from mpiunlearn.launch.rank import describe_failure
 from mpiunlearn.learning.processor import choose_device, set_up
@@ -21,13 +22,14 @@ def _die() -> None:
 
 def run_in_threads(experiment: Experiment, folder: RunFolder, show: Callable[[Record], None]) -> None:
     config, control = experiment.config, Control(folder)
-    hosts = [Host(choose_device(config.device, client), _die, lambda: False) for client in range(experiment.clients)]
-    set_up(hosts[0].device, config.threads or 1)
-    nodes = [Node(experiment, folder, client, host) for client, host in enumerate(hosts)]
+    device = choose_device(config.device, 0)
+    set_up(device, config.threads or 1)
+    host = Host(device, Evaluator(experiment, device), _die, lambda: False)
+    nodes = [Node(experiment, folder, client, host) for client in range(experiment.clients)]
 
     def serve(node: Node, transport: MemoryTransport) -> None:
         try:
-            set_up(node.host.device, config.threads or 1)
+            set_up(device, config.threads or 1)
             node.run(transport)
         except Abandoned:
             pass

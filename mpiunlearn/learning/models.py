@@ -73,16 +73,23 @@ def _mlp(features: int, classes: int, width: int) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, classes))
 
 
+class _ChannelsLast(nn.Sequential):
+    """Max pooling is several times faster in this layout."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input.to(memory_format=torch.channels_last))
+
+
 def _cnn(shape: Shape, classes: int, width: int) -> nn.Module:
     """The MNIST network of "An Empirical Study of Federated Unlearning" at width 32."""
     channels, rows, columns = shape
-    return nn.Sequential(
+    return _ChannelsLast(
         nn.Conv2d(channels, width, 5, padding=2),
-        nn.ReLU(),
         nn.MaxPool2d(2),
+        nn.ReLU(),
         nn.Conv2d(width, 2 * width, 5, padding=2),
-        nn.ReLU(),
         nn.MaxPool2d(2),
+        nn.ReLU(),
         nn.Flatten(),
         nn.Linear(2 * width * (rows // 4) * (columns // 4), 16 * width),
         nn.ReLU(),

@@ -2,11 +2,11 @@
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional as F
 
 from mpiunlearn.learning.network import SGD, Network
 from mpiunlearn.learning.samples import to_device
 from mpiunlearn.learning.training import clipped
-from torch.nn import functional as F
 
 CLIP = 5.0
 

@@ -1,0 +1,1 @@
+"""The HTML page, figures and tables of a run or a study."""

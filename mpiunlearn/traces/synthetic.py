@@ -22,7 +22,7 @@ class SyntheticSettings(Settings):
     scale: Fraction = 0.02
     distiller: Literal["gradient", "distribution"] = "gradient"
     start: Literal["real", "noise"] = "real"
-    every: PositiveInt = 25
+    every: PositiveInt = 50
     lr: PositiveFloat = 0.1
     momentum: Momentum = 0.5
     augment: bool = True

@@ -1,0 +1,27 @@
+# Nguyen's scenario 1 on MNIST, scaled down for two cores.
+base: nguyen-mnist-late
+set:
+  transport: memory
+  rounds: 55
+  data.root: $DATA
+  data.train_size: 3000
+  data.reference: 500
+  model.width: 8
+  train.batch_size: 32
+  traces.sketch: {scale: 0.1, steps: 25}
+  evaluation: {every: 2, samples: 500, audit_samples: 2000}
+  events:
+    - {round: 25, client: 0, action: leave}
+    - {round: 40, client: 0, action: rejoin}
+methods:
+  - {method: continue, rounds: 5}
+  - {method: pga, rounds: 5}
+  - {method: federaser, interval: 5}
+  - {method: flipping, rounds: 5}
+  - kd
+  - ewc
+  - hdus
+  - negation
+  - rebuild
+seeds: [0, 1, 2]
+noise_floor: false

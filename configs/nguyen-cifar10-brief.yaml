@@ -1,0 +1,13 @@
+# "An Empirical Study of Federated Unlearning", scenario 3 (early unlearning in few rounds), at the published size.
+rounds: 80
+data: {name: cifar10, root: data, partition: {kind: iid}}
+graph: {clients: 5}
+mixing: fedavg
+model: {name: resnet18}
+train: {lr: 0.01, momentum: 0.9, batch_size: 128, local_steps: 100}
+backdoor: {client: 0, fraction: 0.9, target: 9}
+unlearning: {method: pga, rounds: 2}
+evaluation: {every: 1}
+events:
+  - {round: 20, client: 0, action: leave}
+  - {round: 50, client: 0, action: rejoin}

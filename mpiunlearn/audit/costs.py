@@ -1,0 +1,40 @@
+"""What a method cost: to forget, and beforehand to be ready to."""
+
+import pandas as pd
+
+from mpiunlearn.experiment import Experiment
+from mpiunlearn.results import Run
+from mpiunlearn.store import checkpoints
+from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.status import COSTS, Record
+
+RELEARNT = 0.9
+
+
+def costs_of(experiment: Experiment, folder: RunFolder, metrics: pd.DataFrame, row: Record) -> dict[str, float | None]:
+    """A branch inherits traces that other methods needed; only this method's are counted."""
+    traces, tick = experiment.policy.traces, row["first_tick"]
+    spent = metrics[metrics.tick <= tick].groupby(["phase", "metric"]).value.sum()
+    training = spent.get(("train", "seconds_train"), 0.0)
+    recording = spent.get(("setup", "seconds_distil"), 0.0) * ("sketch" in traces)
+    recording += spent.get(("train", "seconds_distil"), 0.0) * ("synthetic" in traces)
+    prefixes = ("learner/", *(f"traces/{name}/" for name in traces))
+    stored = [checkpoints.read(folder, tick, client).arrays for client in checkpoints.clients_at(folder, tick)]
+    return {name: row[name] for name in COSTS} | {
+        "training_seconds": float(training),
+        "trace_seconds": float(recording),
+        "bytes_stored": sum(a.nbytes for arrays in stored for name, a in arrays.items() if name.startswith(prefixes))
+        if stored
+        else None,
+    }
+
+
+def rounds_to_relearn(run: Run, row: Record) -> int | None:
+    """Rounds after the leaver's return until backdoor success is at nine tenths of what it was."""
+    events, metrics = run.events, run.metrics
+    returns = events[(events.event == "rejoin") & (events.subject == row["client"]) & (events.tick > row["end_tick"])]
+    success = metrics[metrics.metric == "backdoor_success"].groupby("tick").value.mean()
+    if returns.empty or row["first_tick"] not in success:
+        return None
+    back = success[(success.index > returns.tick.min()) & (success >= RELEARNT * success[row["first_tick"]])]
+    return int(back.index[0] - returns.tick.min()) if len(back) else None

@@ -1,0 +1,83 @@
+"""Figures of how a run went, round by round."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+LINES = {
+    "test_accuracy": ("test accuracy", "#0072b2"),
+    "forget_accuracy": ("forget accuracy", "#009e73"),
+    "backdoor_success": ("backdoor success", "#d55e00"),
+}
+SHADES = ["#f0e442", "#cc79a7", "#56b4e9", "#999999", "#e69f00", "#009e73", "#7e57c2", "#8d6e63"]
+PLAIN_PHASES = ("train", "idle", "setup")
+X_LABEL = "rounds, unlearning included"
+
+
+def phase_curves(runs: Mapping[str, pd.DataFrame]) -> Figure:
+    """One panel per method: the mean over clients, their spread, and the phases shaded."""
+    columns = min(len(runs), 2 if len(runs) == 4 else 3)
+    rows = math.ceil(len(runs) / columns)
+    figure = Figure(figsize=(max(7.5, 3.7 * columns), 2.5 * rows + 1), layout="constrained")
+    panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
+    shades: dict[str, str] = {}
+    for axes, (label, metrics) in zip(panels, runs.items(), strict=False):
+        _shade(axes, metrics, shades)
+        for metric, (name, colour) in LINES.items():
+            values = 100 * metrics[metrics.metric == metric].groupby("tick").value.agg(["mean", "std"]).fillna(0)
+            if len(values):
+                axes.plot(values["mean"], color=colour, label=name, marker="o", markersize=2)
+                axes.fill_between(
+                    values.index,
+                    values["mean"] - values["std"],
+                    values["mean"] + values["std"],
+                    color=colour,
+                    alpha=0.15,
+                    lw=0,
+                )
+        axes.set(title=label, ylim=(-2, 102), xlim=(0, None))
+    for axes in panels[len(runs) :]:
+        axes.set_visible(False)
+    for axes in panels[::columns]:
+        axes.set_ylabel("%")
+    for axes in panels[max(0, len(runs) - columns) : len(runs)]:
+        axes.set_xlabel(X_LABEL)
+    _legend(figure, panels[0], shades)
+    return figure
+
+
+def client_curves(metrics: pd.DataFrame) -> Figure:
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    axes, shades = figure.subplots(), dict[str, str]()
+    _shade(axes, metrics, shades)
+    accuracy = 100 * metrics[metrics.metric == "test_accuracy"].pivot_table("value", "tick", "client")
+    for client, curve in accuracy.items():
+        curve = curve.dropna()
+        [line] = axes.plot(curve, lw=1)
+        if curve.index[-1] < accuracy.index[-1]:
+            axes.plot(curve.index[-1], curve.iloc[-1], "x", color=line.get_color())
+            axes.annotate(f" {client}", (curve.index[-1], curve.iloc[-1]), fontsize=8)
+    axes.set(xlabel=X_LABEL, ylabel="test accuracy, %", xlim=(0, None))
+    _legend(figure, axes, shades)
+    return figure
+
+
+def _shade(axes: Axes, metrics: pd.DataFrame, shades: dict[str, str]) -> None:
+    phases = metrics[metrics.metric == "seconds_wall"].groupby("tick").phase.agg(lambda names: names.mode()[0])
+    for _, span in phases.groupby(np.cumsum(phases != phases.shift())):
+        if (name := span.iloc[0]) not in PLAIN_PHASES:
+            colour = shades.setdefault(name, SHADES[len(shades) % len(SHADES)])
+            axes.axvspan(span.index[0] - 1, span.index[-1], color=colour, alpha=0.3, lw=0)
+            if len(shades) > len(SHADES):
+                axes.annotate(name, (span.index[0] - 1, 50), rotation=90, ha="right", va="center", fontsize=7)
+
+
+def _legend(figure: Figure, axes: Axes, shades: dict[str, str]) -> None:
+    patches = [Patch(color=colour, alpha=0.3, label=name) for name, colour in shades.items()]
+    if handles := [*axes.get_legend_handles_labels()[0], *patches]:
+        figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 5), frameon=False)

@@ -1,0 +1,129 @@
+"""Carry a study out. What is finished is skipped, what was cut off resumes, and a failure stays in its cell."""
+
+import multiprocessing
+import signal
+import sys
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from mpiunlearn.audit.cells import STUDY_FILE, Cell, audit_cells, failure_file, read_cells, write_cells
+from mpiunlearn.config import Config
+from mpiunlearn.display import say
+from mpiunlearn.errors import Exit, InputError, RunError
+from mpiunlearn.launch.runner import run_job
+from mpiunlearn.report.page import write_report
+from mpiunlearn.store.folder import RunFolder, publish
+from mpiunlearn.study.design import Design, Task
+
+
+class Stopped(Exception):
+    pass
+
+
+def conduct(design: Design, out: Path, jobs: int, only: int | None) -> Exit:
+    if only is not None and only >= len(design.tasks):
+        raise InputError(f"--task: the study's tasks are numbered 0 to {len(design.tasks) - 1}")
+    ours = (out / STUDY_FILE).exists() or not out.exists() or (out.is_dir() and not any(out.glob("[!.]*")))
+    if not ours:
+        raise InputError(f"--out: {out} exists and is not a study folder; name a new or empty one")
+    design.check()
+    write_cells(out, design.name, [cell for task in design.tasks for cell in _cells(task, out)])
+    tasks = design.tasks if only is None else [design.tasks[only]]
+    codes = _in_parallel(tasks, out, jobs) if jobs > 1 and len(tasks) > 1 else _in_turn(tasks, out)
+    if Exit.STOPPED in codes:
+        say("Stopped with a checkpoint; the same command continues.")
+        return Exit.STOPPED
+    if only is None:
+        write_report(out)
+    return Exit.FAILED if any(codes) else Exit.FINISHED
+
+
+def _cells(task: Task, out: Path) -> list[Cell]:
+    return [Cell(task.setting, task.seed, label, out / task.path(label)) for label in task.branches]
+
+
+def _in_turn(tasks: list[Task], out: Path) -> list[int]:
+    codes: list[int] = []
+    for task in tasks:
+        codes.append(_do_task(task, out))
+        if codes[-1] == Exit.STOPPED:
+            break
+    return codes
+
+
+def _exit_with_task(task: Task, out: Path) -> None:
+    sys.exit(_do_task(task, out))
+
+
+def _in_parallel(tasks: list[Task], out: Path, jobs: int) -> list[int]:
+    context = multiprocessing.get_context("spawn")
+    waiting = [context.Process(target=_exit_with_task, args=(task, out), daemon=True) for task in reversed(tasks)]
+    running: list[multiprocessing.process.BaseProcess] = []
+    codes: list[int] = []
+
+    def stop(*_: object) -> None:
+        waiting.clear()
+        codes.append(Exit.STOPPED)
+        for process in running:
+            process.terminate()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            running.append(waiting.pop())
+            running[-1].start()
+        wait([process.sentinel for process in running])
+        for process in [process for process in running if process.exitcode is not None]:
+            running.remove(process)
+            codes.append(process.exitcode or 0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return codes
+
+
+def _do_task(task: Task, out: Path) -> Exit:
+    title, training = f"{task.setting}, seed {task.seed}", RunFolder(out / task.path(None))
+    failures = []
+    try:
+        untrained = _attempt(f"{title}: training", _as_recorded(task.training, training), training, None)
+        for label, config in task.branches.items():
+            folder, parent = RunFolder(out / task.path(label)), training if task.shares_training(label) else None
+            failure = untrained if parent and untrained else _attempt(f"{title}: {label}", config, folder, parent)
+            failure_file(folder.path).unlink(missing_ok=True)
+            if failure:
+                failures.append(label)
+                publish(failure_file(folder.path), failure.encode())
+    except Stopped:
+        return Exit.STOPPED
+    audit_cells([cell for cell in read_cells(out)[1] if (cell.setting, cell.seed) == (task.setting, task.seed)])
+    return Exit.FAILED if failures else Exit.FINISHED
+
+
+def _as_recorded(config: Config, training: RunFolder) -> Config:
+    """A training that exists is kept, though methods have been added or taken away since."""
+    if not training.manifest_file.exists():
+        return config
+    record = training.manifest["config"]["traces"]["record"]
+    return config.model_copy(update={"traces": config.traces.model_copy(update={"record": record})})
+
+
+def _attempt(title: str, config: Config, folder: RunFolder, parent: RunFolder | None) -> str | None:
+    """Run one cell, and return why it failed if it did."""
+    say(title)
+    try:
+        status = run_job(config, folder, parent, quiet=multiprocessing.parent_process() is not None)
+        failure = (
+            (status["error"] or f"the ranks ended early; see {folder.log_file}")
+            if status["state"] == "failed"
+            else None
+        )
+    except Exception as error:
+        failure = str(error) if isinstance(error, InputError | RunError) else traceback.format_exc()
+    else:
+        if status["state"] == "stopped":
+            raise Stopped
+    if failure:
+        say(f"{title} failed: {failure}", error=True)
+    return failure

@@ -1,0 +1,156 @@
+"""Read a study file, and lay out its trainings and their branches."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, NonNegativeInt
+
+from mpiunlearn.audit.cells import CONTROL, FLOOR, TWIN
+from mpiunlearn.checks import check
+from mpiunlearn.config import Config, anchored, read_document, with_overrides
+from mpiunlearn.documents import locate, overridden, read_mapping, validated
+from mpiunlearn.errors import InputError
+from mpiunlearn.experiment import Experiment
+from mpiunlearn.methods.policy import Policy
+from mpiunlearn.methods.registry import BUILT_IN
+from mpiunlearn.settings import Settings, canonical
+from mpiunlearn.traces import TRACES
+
+MOST_CELLS = 10_000
+Overrides = dict[str, Any]
+
+
+class StudyFile(Settings):
+    base: str | dict[str, Any]
+    set: Overrides | None = None
+    settings: dict[str, Overrides | None] = {}
+    grid: dict[str, list[Any]] = {}
+    methods: list[str | dict[str, Any]] = Field(min_length=1)
+    seeds: list[NonNegativeInt] = Field([0], min_length=1)
+    noise_floor: bool = True
+
+
+@dataclass(frozen=True)
+class Task:
+    """One training, and the configs that branch from it, by label."""
+
+    setting: str
+    seed: int
+    training: Config
+    branches: dict[str, Config]
+
+    def path(self, label: str | None) -> str:
+        return f"runs/{_folder_name(self.setting)}/seed-{self.seed}/{_folder_name(label) if label else '_training'}"
+
+    def shares_training(self, label: str) -> bool:
+        """A method with its own learner trains differently from the first round on."""
+        return not self.branches[label].unlearning.build().has_own_learner
+
+
+@dataclass(frozen=True)
+class Design:
+    name: str
+    tasks: list[Task]
+
+    def check(self) -> None:
+        """What is wrong with the first training is likely to be wrong with all."""
+        check(Experiment(self.tasks[0].training))
+
+
+def load_study(name: str, overrides: Overrides) -> Design:
+    path, folder = locate(name)
+    document = read_mapping(path)
+    if "base" not in document:
+        raise InputError(f"{name}: a study names its base config, as in `base: demo`")
+    own_keys = {key: value for key, value in overrides.items() if key.split(".")[0] in StudyFile.model_fields}
+    study = validated(StudyFile, overridden(document, own_keys), name)
+    overrides = {key: value for key, value in overrides.items() if key not in own_keys}
+    settings_count = max(1, len(study.settings)) * math.prod(map(len, study.grid.values()))
+    cells = settings_count * len(study.seeds) * len(study.methods)
+    if not 0 < cells <= MOST_CELLS:
+        raise InputError(f"{name}: the study has {cells:,} cells; it may have 1 to {MOST_CELLS:,}")
+    if {"seed", "unlearning.method"} & study.grid.keys():
+        raise InputError(f"{name}: grid: seeds and methods have keys of their own")
+    base = read_document(study.base, folder) if isinstance(study.base, str) else _apply({}, study.base, folder)
+    base = _apply(base, study.set or {}, folder)
+    methods, tasks = _methods(study, name), []
+    for setting, changes in _settings(study).items():
+        for seed in dict.fromkeys(study.seeds):
+            config = with_overrides(_apply(base, changes, folder), overrides | {"seed": seed})
+            tasks.append(_task(setting, seed, config, methods, folder, f"{name} ({setting})"))
+    return Design(path.stem, tasks)
+
+
+def _apply(document: Mapping[str, Any], changes: Overrides, folder: Path) -> dict[str, Any]:
+    """Overrides from the study file, whose paths are relative to that file."""
+    return overridden(with_overrides(document, changes), anchored(changes, folder))
+
+
+def _settings(study: StudyFile) -> dict[str, Overrides]:
+    settings = {}
+    for name, changes in (study.settings or {"": None}).items():
+        for values in itertools.product(*study.grid.values()):
+            point = dict(zip(study.grid, values, strict=True))
+            words = [
+                name,
+                *(f"{key}={json.dumps(value, ensure_ascii=False)}".replace('"', "") for key, value in point.items()),
+            ]
+            settings[", ".join(filter(None, words)) or "base"] = (changes or {}) | point
+    return settings
+
+
+def _methods(study: StudyFile, where: str) -> dict[str, Overrides]:
+    """Each label's overrides. The twin and the controls are added unless the study has them."""
+    methods: dict[str, Overrides] = {}
+    for entry in study.methods:
+        options = {"method": entry} if isinstance(entry, str) else dict(entry)
+        changes, label = options.pop("set", None) or {}, options.pop("label", None)
+        if "method" not in options or not isinstance(changes, dict):
+            raise InputError(
+                f"{where}: methods: each entry is a name, or has `method:` and perhaps `label:` and `set:`"
+            )
+        options["method"] = canonical(options["method"], BUILT_IN)
+        label = str(label or options["method"])
+        if label in methods or (label == TWIN and options["method"] != "retrain"):
+            raise InputError(f"{where}: methods: {label!r} is taken; give one entry another `label:`")
+        methods[label] = {f"unlearning.{key}": value for key, value in options.items()} | changes
+    twin = methods.pop(TWIN, {"unlearning.method": "retrain"})
+    floor = {FLOOR: twin | {"unlearning.draw": 1}} if study.noise_floor else {}
+    return {TWIN: twin} | floor | {CONTROL: {"unlearning.method": "continue"}} | methods
+
+
+def _task(
+    setting: str, seed: int, document: dict[str, Any], methods: dict[str, Overrides], folder: Path, where: str
+) -> Task:
+    base = validated(Config, document, where)
+    if not base.events:
+        raise InputError(f"{where}: events: a study compares unlearning, so its config needs a request")
+    # The audit needs the checkpoints that a purge would delete.
+    document = with_overrides(document, {"unlearning.purge": False})
+    branches = {}
+    for label, changes in methods.items():
+        together = {"unlearning.start": "together"} if label in (TWIN, FLOOR) else {}
+        branches[label] = validated(Config, _apply(document, changes | together, folder), f"{where}, {label}")
+    needed = {*base.traces.record}
+    for config in branches.values():
+        traces = Policy(config.unlearning, 1).traces
+        needed |= {t for t in traces if not TRACES[t].history_free or config.traces.sketch == base.traces.sketch}
+    shared = {
+        "rounds": min(event.round for event in base.events),
+        "events": [],
+        "unlearning": {"method": "continue"},
+        "traces.record": sorted(needed),
+    }
+    return Task(setting, seed, validated(Config, with_overrides(document, shared), where), branches)
+
+
+def _folder_name(text: str) -> str:
+    plain = re.sub(r"[^A-Za-z0-9]+", "-", text).strip("-")[:48].lower()
+    return plain if plain == text else f"{plain}-{hashlib.sha256(text.encode()).hexdigest()[:6]}".lstrip("-")
