@@ -13,6 +13,8 @@ from mpiunlearn.settings import Settings, UserPath
 MOST_CLIENTS = 4096
 DEFAULT_CLIENTS = 16
 DRAWS = 100
+# The second form is numpy.savetxt's.
+WHOLE_NUMBER = r"[+-]?\d{1,9}(\.0*)?|\d\.\d{0,3}0*e\+0[0-3]"
 
 
 class GraphSettings(Settings):
@@ -60,7 +62,7 @@ def read_edges(path: Path) -> nx.Graph:
     graph, count = nx.Graph(), None
     for number, fields in _rows(path):
         where = f"graph.path: {path}, line {number}"
-        if not all(re.fullmatch(r"[+-]?\d{1,9}(\.0*)?", field) for field in fields):
+        if not all(re.fullmatch(WHOLE_NUMBER, field) for field in fields):
             if not graph and not any(re.fullmatch(r"[+-]?[\d.]+", field) for field in fields[:1]):
                 continue  # a header
             raise InputError(f"{where}: expected two client numbers, not {' '.join(fields)[:60]!r}")

@@ -8,20 +8,15 @@ set:
   data.reference: 500
   model.width: 8
   train.batch_size: 32
-  traces.sketch: {scale: 0.1, steps: 25}
+  traces: {record: [update_sum, update_norms, local_model], sketch: {scale: 0.1, steps: 25}}
   evaluation: {every: 2, samples: 500, audit_samples: 2000}
   events:
     - {round: 25, client: 0, action: leave}
     - {round: 40, client: 0, action: rejoin}
 methods:
   - {method: continue, rounds: 5}
-  - {method: pga, rounds: 5}
-  - {method: federaser, interval: 5}
+  - {method: pga, rounds: 5, threshold: 1.3}
+  - {method: federaser, interval: 1, calibration: 0.2}
   - {method: flipping, rounds: 5}
-  - kd
-  - ewc
-  - hdus
-  - negation
-  - rebuild
 seeds: [0, 1, 2]
 noise_floor: false

@@ -21,6 +21,9 @@ class Detector:
 
     def heard(self, client: int, now: float) -> None:
         self._heard[client] = now
+        self.excuse(client)
+
+    def excuse(self, client: int) -> None:
         self._asked.pop(client, None)
 
     def check(self, watched: Collection[int], now: float) -> tuple[list[int], list[int]]:

@@ -27,6 +27,7 @@ class Peer:
         self.outbox: list[tuple[list[int], Message]] = []
         self.heard_of: dict[Key, float] = {}
         self._detector = Detector(timeout)
+        self._longest_silence = 2 * len(view.script.clients) * timeout
         self._now = self._silent_since = 0.0
         self._contacts: set[int] = set()
         self._awaited: list[int] = []
@@ -147,6 +148,9 @@ class Peer:
             case Parcel() if self.mode is not Mode.SILENT:
                 self._route(body)
             case Ping() if self.mode is not Mode.SILENT:
+                # Whoever took a leaver's announcement may have died with it.
+                for notice in self.view.ledger if self.mode is Mode.DORMANT else ():
+                    self._send([sender] * (notice.client == self.me and notice.kind != "crash"), notice)
                 away = self.mode is Mode.DORMANT and self.me not in self.view.timeline.at(body.tick).members
                 self._send([sender], Pong(max(self._sent, body.tick) if away else self._sent, self.mode is Mode.ACTIVE))
             case Pong():
@@ -174,9 +178,8 @@ class Peer:
             self._send(quiet, Ping(self.view.tick))
             self._hosts = self._hosts[len(dead) :]
             self.mode = self.mode if self._hosts else Mode.DONE
-        elif self.mode is Mode.SILENT:
-            if now - self._silent_since > 2 * len(self.view.script.clients) * self._detector.timeout:
-                self.mode = Mode.DONE
+        elif self.mode is Mode.SILENT and now - self._silent_since > self._longest_silence:
+            self.mode = Mode.DONE
 
     def _send(self, clients: list[int], body: Body) -> None:
         if clients:
@@ -225,6 +228,8 @@ class Peer:
             contacts.update(view.topology.among(view.survivors(members)).neighbours(self.me))
         contacts = {client for client in contacts if not view.has_crashed(client)}
         new, self._contacts = contacts - self._contacts, contacts
+        for client in new:
+            self._detector.excuse(client)
         for notice in view.ledger if new else ():
             self._send(sorted(new), notice)
         return set(new)

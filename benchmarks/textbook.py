@@ -1,0 +1,59 @@
+"""The loop as a paper's script would have it: the speed baseline, and the tests' numerical reference."""
+
+import pickle
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def convnet(channels, classes, width, side=28):
+    layers = []
+    for block in range(3):
+        padding = 3 if block == 0 and side == 28 else 1
+        layers += [nn.Conv2d(width if block else channels, width, 3, padding=padding), nn.GroupNorm(width, width)]
+        layers += [nn.ReLU(), nn.AvgPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * (4 if side == 28 else side // 8) ** 2, classes))
+
+
+def matching_loss(real_gradients, synthetic_gradients):
+    loss = 0
+    for real, synthetic in zip(real_gradients, synthetic_gradients, strict=True):
+        if real.dim() > 1:
+            real, synthetic = real.reshape(len(real), -1), synthetic.reshape(len(real), -1)
+            cosine = (real * synthetic).sum(-1) / (real.norm(dim=-1) * synthetic.norm(dim=-1) + 1e-6)
+            loss = loss + (1 - cosine).sum()
+    return loss
+
+
+def local_round(model, x, y, order, batch_size, lr, synthetic=None, draw_transform=lambda: lambda images: images):
+    """One epoch in the given order. `synthetic` is (images, labels, their optimiser)."""
+    optimiser, parameters = torch.optim.SGD(model.parameters(), lr), list(model.parameters())
+    for images, labels in DataLoader(TensorDataset(x, y), batch_size, sampler=order):
+        transforms = {label: draw_transform() for label in labels.unique().tolist()}
+        for label, transform in transforms.items():
+            images[labels == label] = transform(images[labels == label])
+        if synthetic:
+            pixels, pixel_labels, pixel_optimiser = synthetic
+            loss = 0
+            for label, transform in transforms.items():
+                real, fake = labels == label, pixel_labels == label
+                real_gradients = torch.autograd.grad(F.cross_entropy(model(images[real]), labels[real]), parameters)
+                fake_loss = F.cross_entropy(model(transform(pixels[fake])), pixel_labels[fake])
+                loss = loss + matching_loss(
+                    real_gradients, torch.autograd.grad(fake_loss, parameters, create_graph=True)
+                )
+            pixel_optimiser.zero_grad()
+            loss.backward()
+            pixel_optimiser.step()
+        optimiser.zero_grad()
+        F.cross_entropy(model(images), labels).backward()
+        optimiser.step()
+
+
+def exchange(model, neighbours):
+    """Pickle the state dict, and average it with as many unpickled copies as there are neighbours."""
+    message = pickle.dumps(model.state_dict())
+    states = [model.state_dict(), *(pickle.loads(message) for _ in range(neighbours))]
+    model.load_state_dict({name: sum(state[name] for state in states) / len(states) for name in states[0]})

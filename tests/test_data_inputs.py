@@ -1,0 +1,196 @@
+"""Data sets in the forms in which people have them."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from sklearn.datasets import load_breast_cancer
+from support import command, leave
+from torch import nn
+
+from mpiunlearn import InputError
+from mpiunlearn.data.backdoor import BackdoorSettings
+from mpiunlearn.data.federation import DataSettings, Federation, load_dataset
+from mpiunlearn.data.partition import PartitionSettings, partition
+from mpiunlearn.data.standard import IDX_FILES, load_standard
+
+
+def federation(path, clients=4, backdoor=None, **settings):
+    return Federation(DataSettings(path=path, **settings), backdoor, clients, 0)
+
+
+def saved(tmp_path, arrays, x=lambda x: x, y=lambda y: y):
+    np.savez(tmp_path / "data.npz", **{k: {"x": x, "y": y}.get(k[0], np.asarray)(v) for k, v in arrays.items()})
+    return tmp_path / "data.npz"
+
+
+def test_the_embedded_digits_are_split_by_class():
+    data = load_standard("mnist-5k", None)
+    assert (np.bincount(data.y_train).tolist(), np.bincount(data.y_test).tolist()) == ([400] * 10, [100] * 10)
+
+
+@pytest.mark.parametrize("folder", [".", "MNIST/raw"])
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_idx_files(tmp_path, digits, folder, suffix):
+    (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    for name, key in zip(IDX_FILES, ("x_train", "y_train", "x_test", "y_test"), strict=True):
+        array = digits[key].astype(np.uint8)
+        raw = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
+        (tmp_path / folder / (name + suffix)).write_bytes(gzip.compress(raw) if suffix else raw)
+    before = sorted(tmp_path.rglob("*"))
+    assert np.array_equal(load_standard("mnist", tmp_path).x_test[:, 0], digits["x_test"])
+    assert command("fetch", "MNIST", "--root", tmp_path).exit_code == 0
+    assert sorted(tmp_path.rglob("*")) == before
+    path = tmp_path / folder / (IDX_FILES[0] + suffix)
+    path.write_bytes(path.read_bytes()[:500])
+    with pytest.raises(InputError, match="not a whole IDX file"):
+        load_standard("mnist", tmp_path)
+
+
+def test_cifar_files_that_fail_their_checksum_are_not_unpickled(tmp_path):
+    (tmp_path / "cifar-10-batches-py").mkdir()
+    (tmp_path / "cifar-10-batches-py/data_batch_1").write_bytes(b"not the real file")
+    with pytest.raises(InputError, match=r"checksum.*mpiunlearn fetch cifar10"):
+        load_standard("cifar10", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "first_class"),
+    [
+        (lambda x: x[..., None], lambda y: y[:, None], "0"),
+        (lambda x: x[:, None] / 255, lambda y: y + 1, "1"),
+        (lambda x: x.astype(float), lambda y: np.char.add("digit ", y.astype(str)), "digit 0"),
+        (lambda x: x.astype(int), lambda y: y.astype(float), "0"),
+        (lambda x: x, lambda y: np.eye(10)[y], "0"),
+    ],
+)
+def test_npz_forms_give_the_clean_result(tmp_path, digits, base, x, y, first_class):
+    clean, other = federation(base["data"]["path"]), federation(saved(tmp_path, digits, x, y))
+    for key in ("x", "y"):
+        np.testing.assert_allclose(other.shard(1)[key], clean.shard(1)[key], atol=1e-6)
+    assert other.dataset.classes[0] == first_class
+
+
+def test_colour_channels_may_come_first_or_last(tmp_path, digits):
+    first, last = (
+        load_dataset(DataSettings(path=saved(tmp_path, digits, lambda x, a=axis: np.stack([x, x // 2, x // 3], a))))
+        for axis in (1, 3)
+    )
+    assert first.x_train.shape == (480, 3, 8, 8)
+    assert np.array_equal(first.x_train, last.x_train)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"x_test": np.full((300, 8, 8), np.nan)}, "x_test has NaN"),
+        ({"y_train": np.arange(5)}, "y_train has 5 entries for 480 samples"),
+        ({"client_train": np.arange(5)}, "client_train has 5 entries"),
+        ({"x_test": np.zeros((300, 4, 4))}, "x_test's are"),
+        ({"y_test": np.full(300, 0.5)}, "fractions"),
+        ({"y_test": np.array([{}] * 300)}, "never unpickled"),
+        ({"classes": np.array(["a", "b"])}, "do not match the 2 names"),
+        ({"y_train": None}, "no array named y_train"),
+    ],
+)
+def test_bad_npz_files(tmp_path, digits, change, words):
+    with pytest.raises(InputError, match=f"data.npz.*{words}"):
+        federation(saved(tmp_path, {name: array for name, array in (digits | change).items() if array is not None}))
+
+
+def test_a_hundred_clients_at_a_tiny_alpha():
+    labels = np.arange(60_000) % 10
+    dealt = partition(PartitionSettings(alpha=0.01), labels, None, 100, np.random.default_rng(0))
+    assert np.median([len(set(labels[dealt == client])) for client in set(dealt)]) == 1
+
+
+def test_a_typical_client_has_the_shard_nearest_to_the_average():
+    dealt = partition(PartitionSettings(typical=5), np.arange(8000) % 10, None, 8, np.random.default_rng(0))
+    assert np.abs(np.bincount(dealt) - 1000).argmin() == 5
+
+
+def test_the_backdoor_marks_one_clients_share(base):
+    settings = {"partition": {"kind": "given"}}
+    clean, marked = (
+        federation(base["data"]["path"], backdoor=b, **settings)
+        for b in (None, BackdoorSettings(client=1, fraction=0.25, target=2))
+    )
+    changed = (clean.shard(1)["x"] != marked.shard(1)["x"]).any((1, 2, 3))
+    assert (changed.sum(), set(marked.shard(1)["y"][changed])) == (30, {2})
+    assert np.allclose(marked.scaling.undo(marked.shard(1)["x"])[changed, :, -3:, -3:], 1)
+    assert np.array_equal(clean.shard(0)["x"], marked.shard(0)["x"])
+
+
+def write_images(root, digits, folder_of, count=120):
+    for index, (x, y) in enumerate(zip(digits["x_train"][:count], digits["y_train"], strict=False)):
+        folder = root / folder_of(index) / ("odd" if y % 2 else "even")
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(x).save(folder / f"{index}.png")
+    return root
+
+
+def test_a_messy_image_folder(tmp_path, digits):
+    root = write_images(tmp_path / "images", digits, lambda index: ".", 20)
+    Image.new("RGBA", (50, 30), (255, 0, 0, 255)).save(root / "odd/red.png")
+    Image.new("RGB", (9, 70)).save(root / "even/PHOTO.JPG")
+    for junk in (".DS_Store", "odd/._red.png", "notes.txt"):
+        (root / junk).write_bytes(b"junk")
+    data = load_dataset(DataSettings(path=root))
+    assert (data.classes, data.x_train.shape[1:], len(data.y_train) + len(data.y_test)) == (
+        ["even", "odd"],
+        (3, 32, 32),
+        22,
+    )
+    assert set(data.y_test) == {0, 1}
+    (root / "odd/torn.png").write_bytes(b"junk")
+    with pytest.raises(InputError, match=r"torn\.png"):
+        load_dataset(DataSettings(path=root))
+
+
+def test_one_folder_per_client(tmp_path, digits):
+    root = write_images(
+        tmp_path, digits, lambda index: "test" if index < 10 else "site10" if index < 30 else "site2", 70
+    )
+    sizes = [sum(counts) for counts in federation(root, 2, partition={"kind": "given"}).describe().class_counts]
+    assert sizes == [40, 20]
+
+
+def test_a_table_goes_from_training_to_plain_pytorch(run, tmp_path):
+    table = load_breast_cancer()
+    np.savez(tmp_path / "table.npz", x_train=table.data, y_train=table.target_names[table.target])
+    data = {"path": tmp_path / "table.npz", "partition": {"kind": "iid"}}
+    result = run({"unlearning.steps": 100}, data=data, backdoor={"client": 1}, events=[leave(3, 1)])
+    assert "verified" in command("verify", result.path, "--with-data").output
+    assert command("report", result.path).exit_code == 0
+    assert command("export", result.path, "--to", tmp_path / "model.safetensors").exit_code == 0
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        facts = {key: json.loads(value) for key, value in file.metadata().items()}
+    model = nn.Sequential(nn.Flatten(), nn.Linear(30, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 2))
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    predicted = model(torch.tensor((table.data - facts["mean"]) / facts["std"]).float()).argmax(1)
+    assert (np.array(facts["classes"])[predicted] == table.target_names[table.target]).mean() > 0.9
+    assert command("export", result.path, "--client", 1, "--to", tmp_path / "gone").exit_code == 2
+
+
+def test_own_model_from_initial_weights(run, tmp_path):
+    weights = run(model={"name": "support:normed"}).model(0).state_dict()
+    save_file({name: tensor.clone() for name, tensor in weights.items()}, tmp_path / "start.safetensors")
+    model = {"name": "support:normed", "weights": tmp_path / "start.safetensors"}
+    torch.testing.assert_close(run(model=model, rounds=0).model(2).state_dict(), weights)
+    with pytest.raises(InputError, match="not a safetensors file of this model"):
+        run(model=model | {"name": "mlp"})
+
+
+def test_images_of_an_odd_size(run, tmp_path, digits):
+    path = saved(tmp_path, digits, lambda x: x[:, :7, :5])
+    result = run(
+        {"data.path": path, "unlearning.method": "quickdrop"},
+        model={"width": 4},
+        events=[leave(0, 1, "crash"), leave(4, 2)],
+    )
+    assert result.requests.outcome.tolist() == ["served", "served"]

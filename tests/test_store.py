@@ -1,0 +1,90 @@
+import errno
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from support import ROOT, command, hashes, leave
+
+import mpiunlearn
+from mpiunlearn.store import checkpoints, hdf5
+from mpiunlearn.store.folder import RunFolder
+
+WRITER = """if True:
+    import itertools, pathlib, sys, numpy
+    from mpiunlearn.store import hdf5
+    for n in itertools.count():
+        hdf5.write(pathlib.Path(sys.argv[1]), {"a": numpy.full(200_000, n)}, {"format_version": 1, "n": n})
+        print(flush=True)"""
+
+
+def test_a_kill_at_any_instant_leaves_the_file_whole(tmp_path):
+    for _ in range(5):
+        with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path / "file.h5"], stdout=subprocess.PIPE) as writer:
+            writer.stdout.readline()
+            time.sleep(random.random() / 20)
+            writer.kill()
+        arrays, attributes = hdf5.read(tmp_path / "file.h5")
+        assert (arrays["a"] == attributes["n"]).all()
+
+
+def test_every_file_describes_itself_and_opens_with_plain_h5py(run):
+    result = run(events=[leave(2, 1)], backdoor={"client": 1})
+    for path in result.path.rglob("*.h5"):
+        with h5py.File(path) as file:
+            assert (file.attrs["format_version"], file.attrs["seed"]) == (1, 0)
+            assert "torch" in json.loads(file.attrs["versions"])
+            assert "units" in file.attrs or file["weights"].dtype == np.float32
+    assert all(json.loads(path.read_text())["format_version"] == 1 for path in result.path.rglob("*.json"))
+    wanted = {"loss", "test_accuracy", "forget_accuracy", "backdoor_success", "samples_processed", "bytes_sent"}
+    wanted |= {f"seconds_{name}" for name in ("train", "distil", "exchange", "evaluate", "unlearn")}
+    assert wanted <= set(result.metrics.metric)
+    assert hashes(mpiunlearn.run(result.path / "config.yaml", result.path.with_name("again"), quiet=True)) == hashes(
+        result
+    )
+
+
+def test_retention_and_metric_files_are_bounded(run):
+    result = run({"train.local_steps": 1}, rounds=150, graph={"kind": "complete", "clients": 4}, events=[leave(15, 1)])
+    assert checkpoints.ticks(RunFolder(result.path)) == [15, 16, 150, 151]
+    ticks = [hdf5.read(path)[0]["metrics"]["tick"] for path in sorted(result.path.glob("metrics/client-0000*"))]
+    assert [(part.min(), part.max()) for part in ticks] == [(0, 63), (64, 127), (128, 151)]
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(run, tmp_path, monkeypatch):
+    config, replace = {"rounds": 8, "checkpoints.every": 2}, Path.replace
+
+    def until_full(source, target):
+        if "tick-000006" in str(target):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return replace(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(mpiunlearn.RunError, match=r"tick-000006.*No space left"):
+        patch.setattr(Path, "replace", until_full)
+        run(config, out=tmp_path / "out")
+    assert checkpoints.latest_whole(RunFolder(tmp_path / "out")) == 4
+    assert hashes(run(config, out=tmp_path / "out")) == hashes(run(config))
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    outcome = command("status", tmp_path)
+    assert (outcome.exit_code, "format version 2" in outcome.output) == (2, True)
+
+
+def test_a_format_1_run_opens():
+    """Never regenerate this fixture: it stands for what users have stored."""
+    run = mpiunlearn.open_run(ROOT / "tests/format-1")
+    assert (run.status["state"], run.status["round"], run.classes) == ("finished", 2, list("0123456789"))
+    assert run.requests[["client", "method", "outcome"]].values.tolist() == [[1, "rebuild", "served"]]
+    assert run.metrics.query("metric == 'loss' and client == 0")["round"].tolist() == [1, 2]
+    assert run.events.query("client == 0").event.tolist() == ["heard leave", "start leave", "end leave"]
+    assert run.receipts[0]["models"] == {"0": hashes(run)[0]}
+    assert run.model(0)[-1].weight.shape == (10, 1)
+    assert checkpoints.read(RunFolder(run.path), 3, 0).memory.notices[0].key == ("leave", 1, 0)
