@@ -3,6 +3,7 @@
 python benchmarks/failures.py kill|freeze|thaw|resume [TRIALS]
 """
 
+import contextlib
 import json
 import os
 import random
@@ -98,8 +99,10 @@ def lose_whole_job(out, trial, references={}):  # noqa: B006 (one reference run 
     wait_for_random_moment(job, out, random.Random(trial), unlearning=trial % 3 == 0)
     processes = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
     for process in processes:
-        process.kill()
-    psutil.wait_procs(processes, 2)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    job.wait()
+    time.sleep(0.5)
     code, status = finish(start(out, overrides), out)
     ours, theirs = ([c["weights_sha256"] for c in s["clients"][:LEAVER]] for s in (status, references[trial % 2]))
     return code == 0 and ours == theirs, f"resumed at tick {RunFolder(out).manifest['resume_tick']}: exit {code}"

@@ -27,11 +27,11 @@ def matching_loss(real_gradients, synthetic_gradients):
     return loss
 
 
-def local_round(model, x, y, order, batch_size, lr, synthetic=None, draw_transform=lambda: lambda images: images):
-    """One epoch in the given order. `synthetic` is (images, labels, their optimiser)."""
+def local_round(model, x, y, order, batch_size, lr, synthetic=None, draw_transform=None):
+    """One epoch in the given order. `synthetic` is (images, labels, their optimiser), and needs transforms."""
     optimiser, parameters = torch.optim.SGD(model.parameters(), lr), list(model.parameters())
     for images, labels in DataLoader(TensorDataset(x, y), batch_size, sampler=order):
-        transforms = {label: draw_transform() for label in labels.unique().tolist()}
+        transforms = {label: draw_transform() for label in labels.unique().tolist()} if draw_transform else {}
         for label, transform in transforms.items():
             images[labels == label] = transform(images[labels == label])
         if synthetic:

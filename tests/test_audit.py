@@ -32,7 +32,7 @@ def study(base, tmp_path_factory):
         "events": [leave(30, 1), leave(33, 1, "rejoin")],
         "evaluation.every": 2,
     }
-    wrecking = {"method": "sga", "label": HOSTILE, "ascent_lr": 0.3, "loss_ceiling": None, "recovery_rounds": 0}
+    wrecking = {"method": "sga", "label": HOSTILE, "ascent_lr": 0.05, "loss_ceiling": None, "recovery_rounds": 0}
     (folder / "s.yaml").write_text(
         json.dumps({"base": with_overrides(base, changes), "methods": [wrecking, "quickdrop"]})
     )

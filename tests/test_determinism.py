@@ -82,8 +82,8 @@ def test_a_branch_equals_a_direct_run(run, method):
     config = {"unlearning.method": method, "events": [leave(3, 1)], "data.reference": 40, "traces.sketch.steps": 1}
     branch = run(config, start_from=parent.path)
     assert hashes(branch) == hashes(run(config))
-    assert branch.metrics.query("tick <= 3 and metric == 'seconds_train'").value.tolist() == (
-        parent.metrics.query("tick <= 3 and metric == 'seconds_train'").value.tolist()
+    assert branch.metrics.query("tick <= 3 and phase == 'train' and metric == 'seconds_train'").value.tolist() == (
+        parent.metrics.query("tick <= 3 and phase == 'train' and metric == 'seconds_train'").value.tolist()
     )
 
 

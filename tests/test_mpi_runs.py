@@ -1,5 +1,6 @@
 """Real ranks, real signals."""
 
+import contextlib
 import json
 import os
 import re
@@ -26,8 +27,10 @@ UNPACED = PACED | {"transport": "memory", "model": {"name": "support:Slow", "opt
 
 
 def assert_nothing_is_left(status):
-    for client in status["clients"]:
-        assert not psutil.pid_exists(client["pid"]) or psutil.Process(client["pid"]).status() == psutil.STATUS_ZOMBIE
+    pids = {client["pid"] for client in status["clients"]}
+    # A killed process takes a moment to go.
+    _, left = psutil.wait_procs([process for process in psutil.process_iter() if process.pid in pids], 5)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
 
 
 def test_the_transport_on_real_ranks():
@@ -120,7 +123,8 @@ def test_signals_and_kills_lose_nothing(run, config_file, tmp_path):
     status_when(out, lambda status: status["state"] == "running" and status["round"] > max(25, stopped["round"]))
     assert json.loads((out / "run.json").read_text())["resume_tick"] == stopped["tick"]
     for process in [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]:
-        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     job.wait()
     assert status_when(out, lambda status: status["state"] != "running")["state"] == "failed"
     assert command(*words).exit_code == 0

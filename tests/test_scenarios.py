@@ -9,8 +9,8 @@ from support import ROOT, command, hashes, leave, stored
 
 import mpiunlearn
 from mpiunlearn.config import load_config
-from mpiunlearn.experiment import Experiment
 from mpiunlearn.evaluator import Evaluator
+from mpiunlearn.experiment import Experiment
 from mpiunlearn.methods.registry import BUILT_IN, method_class
 from mpiunlearn.protocol.messages import decode
 from mpiunlearn.transport.memory import MemoryTransport

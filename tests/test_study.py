@@ -70,7 +70,7 @@ def test_a_failed_cell_is_shown_and_the_rest_go_on(study_file, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"methods": ["pga"], "grid": {"train.rl": [1]}}, "did you mean 'lr'"),
+        ({"methods": ["pga"], "grid": {"train.lrr": [1]}}, "did you mean 'lr'"),
         ({"methods": ["pga", "PGA"]}, "another `label:`"),
         ({"methods": ["pga"], "seed": [1]}, "did you mean 'seeds'"),
         ({"methods": ["pga"], "set": {"events": []}}, "needs a request"),

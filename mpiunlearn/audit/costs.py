@@ -16,7 +16,10 @@ def costs_of(experiment: Experiment, folder: RunFolder, metrics: pd.DataFrame, r
     traces, tick = experiment.policy.traces, row["first_tick"]
     spent = metrics[metrics.tick <= tick].groupby(["phase", "metric"]).value.sum()
     training = spent.get(("train", "seconds_train"), 0.0)
-    recording = spent.get(("setup", "seconds_distil"), 0.0) * ("sketch" in traces)
+    sketching = (
+        metrics[(metrics.phase == "setup") & (metrics.metric == "seconds_distil")].groupby("client").value.last()
+    )
+    recording = sketching.sum() * ("sketch" in traces)
     recording += spent.get(("train", "seconds_distil"), 0.0) * ("synthetic" in traces)
     prefixes = ("learner/", *(f"traces/{name}/" for name in traces))
     stored = [checkpoints.read(folder, tick, client).arrays for client in checkpoints.clients_at(folder, tick)]

@@ -45,14 +45,16 @@ class Launcher:
     @property
     def is_local(self) -> bool:
         """Whether all ranks will run on this machine, with this process's cores and GPUs."""
-        schedulers = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "HYDRA_HOST_FILE"}
-        return len(self.words) == 1 and not schedulers & os.environ.keys()
+        host_lists = {"PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "HYDRA_HOST_FILE"}
+        one_task = all(os.environ.get(name, "1") == "1" for name in ("SLURM_JOB_NUM_NODES", "SLURM_NTASKS"))
+        return len(self.words) == 1 and one_task and not host_lists & os.environ.keys()
 
     def command(self, ranks: int, program: list[str], scratch: Path) -> list[str]:
         program_name, *user_flags = self.words
         flags, wrapper = [], []
         if "HYDRA" in self.banner:
             flags, wrapper = ["-disable-auto-cleanup"], HYDRA_WRAPPER
+            flags += ["-launcher", "fork", "-rmk", "user"] if self.is_local else []
         elif "Open MPI" in self.banner or "OpenRTE" in self.banner:
             flags = [*OPEN_MPI.split(), *(OPEN_MPI_5 if "Open MPI" in self.banner else "--enable-recovery").split()]
             flags += ["--allow-run-as-root"] if os.geteuid() == 0 else []

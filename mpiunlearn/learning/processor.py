@@ -10,7 +10,7 @@ import torch
 from mpiunlearn.errors import InputError
 from mpiunlearn.learning.compiler import compiler_target
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 def choose_device(wanted: str, local_rank: int) -> torch.device:
@@ -33,6 +33,7 @@ def set_up(device: torch.device, threads: int) -> None:
             libc = ctypes.CDLL(None)
             libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
             libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+            libc.mallopt(M_ARENA_MAX, 2)
 
 
 def describe_processor(device: torch.device) -> dict[str, Any]:

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+# mpich, openmpi, or system for the MPI that is on the PATH
+MPI ?= mpich
+BIN := .venv/bin
+COMMA := ,
+EXTRAS := dev$(if $(filter-out system,$(MPI)),$(COMMA)$(MPI))
+
+.PHONY: setup demo test test-notebooks test-slurm lint bench
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo: setup
+	$(BIN)/mpiunlearn study demo-study --out runs/demo-study
+
+test: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-notebooks: setup
+	$(BIN)/pytest -m notebook
+
+test-slurm: setup
+	tests/private_slurm.sh $(BIN)/pytest -m cluster
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup .venv-flower/.installed
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/versus_flower.py .venv-flower/bin/python
+	PYTHONPATH=tests $(BIN)/python benchmarks/protocol_scale.py
+
+.venv-flower/.installed: .venv/.installed
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/pip install --quiet "flwr[simulation]" "$$($(BIN)/pip freeze | grep '^torch==')"
+	touch $@
