@@ -1,4 +1,4 @@
-"""The default, amortised distillation against the paper's every-step schedule: its cost, and what unlearning gets from it."""
+"""Amortised distillation against the paper's every-step schedule: its cost, and how well unlearning goes."""
 
 import tempfile
 

@@ -93,9 +93,8 @@ def scaling(root):
 def memory_over_time(root):
     # With a flag of the user's, the launcher starts each rank on its own, as it does on a cluster.
     _, samples = watch(root / "long", 4, 128, 200, {"MPIUNLEARN_MPIEXEC": "mpiexec -prepend-rank"})
-    print(
-        f"ranks that share nothing: {private_memory(samples, 20):.0f} MB by round 20, {private_memory(samples):.0f} MB by round 200"
-    )
+    early, late = private_memory(samples, 20), private_memory(samples)
+    print(f"ranks that share nothing: {early:.0f} MB by round 20, {late:.0f} MB by round 200")
 
 
 def commands(root):

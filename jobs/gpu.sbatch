@@ -13,5 +13,6 @@
 export MPIUNLEARN_JOBS="${MPIUNLEARN_JOBS:-$SLURM_SUBMIT_DIR/jobs}"
 source "$MPIUNLEARN_JOBS/common.sh"
 # The launcher starts one helper per node through srun, whose ranks need all of the node's share.
-export SLURM_CPU_BIND=none SLURM_KILL_BAD_EXIT=0
+unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+export SLURM_WHOLE=1 SLURM_CPU_BIND=none SLURM_KILL_BAD_EXIT=0
 run_and_requeue mpiunlearn run "$@"

@@ -39,8 +39,8 @@ class FailureSettings(Settings):
 
 class Config(Settings):
     format_version: Literal[1] = 1
-    seed: int = Field(0, ge=0, lt=2**32)
-    rounds: int = Field(30, ge=0, le=MOST_ROUNDS)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    rounds: int = Field(default=30, ge=0, le=MOST_ROUNDS)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: PositiveInt | None = None
     transport: Literal["mpi", "memory"] = "mpi"

@@ -19,9 +19,9 @@ WHOLE_NUMBER = r"[+-]?\d{1,9}(\.0*)?|\d\.\d{0,3}0*e\+0[0-3]"
 
 class GraphSettings(Settings):
     kind: Literal["regular", "ring", "complete", "star", "small-world", "line"] = "regular"
-    clients: int | None = Field(None, ge=2, le=MOST_CLIENTS)
+    clients: int | None = Field(default=None, ge=2, le=MOST_CLIENTS)
     degree: PositiveInt = 3
-    rewire: float = Field(0.2, ge=0, le=1)
+    rewire: float = Field(default=0.2, ge=0, le=1)
     path: UserPath | None = None
 
 

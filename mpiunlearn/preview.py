@@ -14,14 +14,17 @@ def show_plan(experiment: Experiment) -> None:
     config, data, graph = experiment.config, experiment.description, experiment.graph
     sizes = [sum(counts) for counts in data.class_counts]
     network = experiment.client(0, torch.device("cpu")).network
-    fallback = config.unlearning.fallback
+    fallback = config.unlearning.fallback.method if config.unlearning.fallback else "none"
+    source, shape = config.data.path or config.data.name, "x".join(map(str, data.shape))
+    diameter, steps = nx.diameter(graph, usebounds=True), config.train.steps_for(max(sizes))
     lines = {
-        "data": f"{config.data.path or config.data.name}: {sum(sizes):,} samples of shape {'x'.join(map(str, data.shape))}, {len(data.classes)} classes",
+        "data": f"{source}: {sum(sizes):,} samples of shape {shape}, {len(data.classes)} classes",
         "shards": f"{config.data.partition.kind}: {', '.join(map(str, sizes))}",
-        "graph": f"{len(graph)} clients, {graph.number_of_edges()} edges, diameter {nx.diameter(graph, usebounds=True)}, {config.mixing} mixing",
+        "graph": f"{len(graph)} clients, {graph.number_of_edges()} edges, diameter {diameter}, {config.mixing} mixing",
         "model": f"{config.model.name}, {len(network.parameters):,} parameters",
-        "training": f"{config.rounds} rounds of up to {config.train.steps_for(max(sizes))} steps, rate {config.train.lr:g}",
-        "unlearning": f"{config.unlearning.method}; fallback {fallback.method if fallback else 'none'}; traces: {', '.join(experiment.traces) or 'none'}",
+        "training": f"{config.rounds} rounds of up to {steps} steps, rate {config.train.lr:g}",
+        "unlearning": f"{config.unlearning.method}, with fallback {fallback}",
+        "traces": ", ".join(experiment.traces) or "none",
     }
     say(*(f"{name:<11}{text}" for name, text in lines.items()))
     attempts = Timeline(experiment.script, []).attempts

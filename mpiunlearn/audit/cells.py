@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from mpiunlearn.audit.measuring import Auditor
-from mpiunlearn.display import say
 from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, read_json, write_json
 from mpiunlearn.store.status import read_status
 
@@ -60,7 +59,5 @@ def audit_cells(cells: list[Cell]) -> dict[Cell, list[dict[str, Any]]]:
         twin = runs.get(TWIN)
         auditor = Auditor(twin.folder if twin and len(cells) > 1 else None)
         for cell in runs.values():
-            audits[cell] = auditor.audit(
-                cell.folder, lambda cell=cell: say(f"{cell.setting}, seed {cell.seed}: auditing {cell.label}")
-            )  # type: ignore[misc]
+            audits[cell] = auditor.audit(cell.folder, f"{cell.setting}, seed {cell.seed}: auditing {cell.label}")
     return audits

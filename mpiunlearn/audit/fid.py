@@ -60,7 +60,7 @@ def fid(features: nn.Module, real: np.ndarray, synthetic: np.ndarray) -> float:
     """Both sets are N x C x H x W, with white at 1."""
     from torchmetrics.image.fid import FrechetInceptionDistance
 
-    metric = FrechetInceptionDistance(features, normalize=True, input_img_size=(3, *real.shape[2:]))
+    metric = FrechetInceptionDistance(features, normalize=True, input_img_size=(3, real.shape[2], real.shape[3]))
     for images, is_real in ((real, True), (synthetic, False)):
         for batch in torch.from_numpy(images).float().clamp(0, 1).split(BATCH):
             metric.update(batch[:, :3] if batch.shape[1] >= 3 else batch[:, :1].expand(-1, 3, -1, -1), is_real)

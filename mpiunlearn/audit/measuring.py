@@ -1,6 +1,5 @@
 """Audit a run's requests: before, right after, after further training, and after a return."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 from mpiunlearn.audit import scores
 from mpiunlearn.audit.costs import costs_of, rounds_to_relearn
 from mpiunlearn.audit.probe import Probe, as_request
+from mpiunlearn.display import say
 from mpiunlearn.experiment import Experiment
 from mpiunlearn.learning.processor import choose_device
 from mpiunlearn.results import Run
@@ -28,12 +28,12 @@ class Auditor:
         self._probes: dict[tuple[Any, ...], Probe] = {}
         self._data: Experiment | None = None
 
-    def audit(self, folder: RunFolder, announce: Callable[[], None] = lambda: None) -> list[Measured]:
+    def audit(self, folder: RunFolder, announcement: str) -> list[Measured]:
         subject = _Subject(folder)
         basis = [subject.fingerprint, self._twin.fingerprint if self._twin else None]
         if folder.audit_file.exists() and (stored := read_json(folder.audit_file))["basis"] == basis:
             return stored["requests"]
-        announce()
+        say(announcement)
         requests = [self._request(subject, row) for row in subject.status["requests"] if row["outcome"] == "served"]
         write_json(folder.audit_file, folder.stamp(basis=basis, requests=requests))
         return requests

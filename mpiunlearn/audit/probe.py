@@ -18,7 +18,7 @@ def as_request(row: dict[str, Any]) -> Request:
 
 
 class Probe:
-    """`gone` holds every request in force, whose samples count as neither retained nor, but for `request`, forgotten."""
+    """`gone` holds every request in force. What none of them covers is retained."""
 
     def __init__(self, experiment: Experiment, request: Request, gone: list[Request], test_size: int | None) -> None:
         federation, limit = experiment.federation, experiment.config.evaluation.samples

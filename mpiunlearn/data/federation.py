@@ -29,7 +29,7 @@ class DataSettings(Settings):
     train_size: PositiveInt | None = None
     reference: NonNegativeInt = 0
     partition: PartitionSettings = PartitionSettings()
-    image_size: int | None = Field(None, ge=2, le=1024)
+    image_size: int | None = Field(default=None, ge=2, le=1024)
     normalise: Normalise = "auto"
     flip: bool | None = None
 

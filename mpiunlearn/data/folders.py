@@ -53,7 +53,8 @@ def _pixels(paths: list[Path], side: int | None) -> np.ndarray:
         first = _read(paths[0])
         if max(first.size) > LARGEST_KEPT_SIDE or any(_read(path).size != first.size for path in paths):
             side = DEFAULT_SIDE
-    x = np.stack([_read(path).resize((side, side)) if side else _read(path) for path in paths]).transpose(0, 3, 1, 2)
+    images = (_read(path).resize((side, side)) if side else _read(path) for path in paths)
+    x = np.stack([np.asarray(image) for image in images]).transpose(0, 3, 1, 2)
     return x[:, :1] if (x == x[:, :1]).all() else x
 
 

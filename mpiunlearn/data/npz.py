@@ -32,7 +32,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
                 arrays[stored.lower()] = archive[stored]
             except ValueError as error:
                 raise InputError(
-                    f"{stored} holds Python objects, which are never unpickled; save it with .astype(str) or .astype(float)"
+                    f"{stored} holds Python objects, which are never unpickled; use .astype(str) or .astype(float)"
                 ) from error
             except (zipfile.BadZipFile, zlib.error) as error:
                 raise InputError(f"{stored} is damaged ({error})") from error

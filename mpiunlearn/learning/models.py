@@ -24,7 +24,7 @@ GLOBAL_GENERATOR = threading.RLock()
 
 class ModelSettings(Settings):
     name: str = "convnet"
-    width: int | None = Field(None, ge=1, le=8192)
+    width: int | None = Field(default=None, ge=1, le=8192)
     weights: UserPath | None = None
     options: dict[str, Any] = {}
     fused: bool = True

@@ -25,10 +25,9 @@ class Network:
         self.device = device
         self.bfloat16 = bfloat16
         self.samples_processed = 0
-        state = module.state_dict(keep_vars=True)
         # Tied weights appear under several names and are stored once.
-        named = {id(t): (name, t) for name, t in reversed(state.items()) if t.is_floating_point()}
-        tensors = sorted(reversed(named.values()), key=lambda item: not item[1].requires_grad)
+        named = {id(t): (name, t) for name, t in module.state_dict(keep_vars=True).items() if t.is_floating_point()}
+        tensors = sorted(named.values(), key=lambda item: not item[1].requires_grad)
         self.layout: Layout = [(name, tuple(tensor.shape)) for name, tensor in tensors]
         self.weights = torch.cat([tensor.detach().flatten() for _, tensor in tensors])
         for (_, tensor), view in zip(tensors, self.split(self.weights), strict=True):

@@ -27,7 +27,7 @@ class HDUS(Method):
     exact = True
 
     class Options(Settings):
-        weight: float = Field(0.5, ge=0, le=1)
+        weight: float = Field(default=0.5, ge=0, le=1)
         seed_width: PositiveInt = 16
         steps: PositiveInt = 10
         lr: PositiveFloat = 0.02

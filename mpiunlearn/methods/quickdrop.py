@@ -5,6 +5,7 @@ All ascend on the leaver's synthetic set, then recover on their own, and mix thr
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import ClassVar
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -18,8 +19,8 @@ from mpiunlearn.settings import Settings
 
 
 class QuickDrop(Method):
-    traces = ("synthetic",)
-    scopes = ("client", "class")
+    traces: ClassVar[tuple[str, ...]] = ("synthetic",)
+    scopes: ClassVar[tuple[str, ...]] = ("client", "class")
 
     class Options(Settings):
         ascent_rounds: NonNegativeInt = 2

@@ -34,7 +34,7 @@ class Rebuild(Method):
         lr: PositiveFloat = 0.05
         momentum: Momentum = 0.9
         weight_decay: NonNegativeFloat = 5e-4
-        smoothing: float = Field(0.1, ge=0, lt=1)
+        smoothing: float = Field(default=0.1, ge=0, lt=1)
         jitter: NonNegativeFloat = 1.0
         refine_rounds: NonNegativeInt = 0
         refine_lr: PositiveFloat = 0.002

@@ -72,7 +72,7 @@ def encode(message: Message) -> bytes:
     return b"".join([LENGTH.pack(len(header)), header, *blobs.values()])
 
 
-def decode(buffer: Buffer) -> Message:
+def decode(buffer: bytes | bytearray) -> Message:
     view = memoryview(buffer)
     start = LENGTH.size + LENGTH.unpack_from(view)[0]
     kind, life, values, sizes = json.loads(bytes(view[LENGTH.size : start]))

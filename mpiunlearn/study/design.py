@@ -33,7 +33,7 @@ class StudyFile(Settings):
     settings: dict[str, Overrides | None] = {}
     grid: dict[str, list[Any]] = {}
     methods: list[str | dict[str, Any]] = Field(min_length=1)
-    seeds: list[NonNegativeInt] = Field([0], min_length=1)
+    seeds: list[NonNegativeInt] = Field(default=[0], min_length=1)
     noise_floor: bool = True
 
 
@@ -138,7 +138,7 @@ def _task(
     for label, changes in methods.items():
         together = {"unlearning.start": "together"} if label in (TWIN, FLOOR) else {}
         branches[label] = validated(Config, _apply(document, changes | together, folder), f"{where}, {label}")
-    needed = {*base.traces.record}
+    needed: set[str] = {*base.traces.record}
     for config in branches.values():
         traces = Policy(config.unlearning, 1).traces
         needed |= {t for t in traces if not TRACES[t].history_free or config.traces.sketch == base.traces.sketch}

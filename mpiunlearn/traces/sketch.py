@@ -23,7 +23,7 @@ class SketchSettings(Settings):
     scale: Fraction = 0.02
     at_least: NonNegativeInt = 0
     start: Literal["centroids", "noise", "real"] = "centroids"
-    smallest_cluster: int = Field(5, ge=2)
+    smallest_cluster: int = Field(default=5, ge=2)
     steps: NonNegativeInt = 50
     lr: PositiveFloat = 1.0
     width: PositiveInt = 32
