@@ -1,5 +1,6 @@
 """Everything that can be found wrong with an experiment before a rank starts."""
 
+import numpy as np
 import torch
 
 from mpiunlearn.errors import InputError
@@ -24,7 +25,12 @@ def check(experiment: Experiment) -> list[str]:
     sizes = [sum(counts) for counts in experiment.description.class_counts]
     _check_requests(experiment, sizes)
     _check_model(experiment)
-    warnings = []
+    warnings = _check_sketches(experiment)
+    given = config.data.partition.kind == "given"
+    if experiment.federation.dataset.owners is not None and not given:
+        warnings.append("the data names its owners, but is dealt out anew; data.partition.kind=given keeps them")
+    if given and config.data.reference:
+        warnings.append("data.reference takes samples from the clients' own data, and those are never forgotten")
     if empty := [str(client) for client, size in enumerate(sizes) if not size]:
         warnings.append(f"clients without samples only relay: {', '.join(empty)}")
     if config.backdoor and sizes[config.backdoor.client] < sum(sizes) / len(sizes) / 4:
@@ -58,6 +64,20 @@ def _check_methods(experiment: Experiment) -> None:
         raise InputError(f"unlearning.start: {config.unlearning.method} needs all clients to start together")
 
 
+def _check_sketches(experiment: Experiment) -> list[str]:
+    if "sketch" not in experiment.policy.method.traces:
+        return []
+    data, smallest = experiment.description, experiment.config.traces.sketch.smallest_cluster
+    most = np.max(data.class_counts, axis=0)
+    left_out = [name for name, count in zip(data.classes, most, strict=True) if 0 < count < smallest]
+    if most.max() < smallest:
+        raise InputError(
+            f"traces.sketch.smallest_cluster: no client has {smallest} samples of a class, so all sketches are empty"
+        )
+    lost = f"no client has {smallest} samples of these classes, so no sketch holds them: {', '.join(left_out[:20])}"
+    return [lost] if left_out else []
+
+
 def _check_requests(experiment: Experiment, sizes: list[int]) -> None:
     config, method = experiment.config, experiment.policy.method
     for serial, event in enumerate(config.events):
@@ -76,6 +96,8 @@ def _check_model(experiment: Experiment) -> None:
     client, name = experiment.client(0, torch.device("cpu")), experiment.config.model.name
     try:
         shape = tuple(client.network.logits(torch.zeros(2, *client.shape)).shape)
+        if shape == (2, client.classes):
+            client.network.gradient(torch.zeros(2, *client.shape), torch.zeros(2, dtype=torch.int64))
     except InputError:
         raise
     except Exception as error:

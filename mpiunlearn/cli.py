@@ -101,8 +101,16 @@ def forget(folder: RunFolder, client: int) -> None:
         raise InputError(
             f"the run in {folder.path} is {now['state']}; to forget a client now, branch with --from and a leave event"
         )
-    if client not in active or len(active) == 1:
+    if client not in active:
         raise InputError(f"--client: {client} cannot leave; the active clients are {', '.join(map(str, active))}")
+    going = {other for other, _ in Control(folder).leave_requests()} | {client}
+    events = (event for event in folder.manifest["config"]["events"] if event["round"] >= now["round"])
+    if (
+        not active.keys()
+        - going
+        - {event["client"] for event in events if event["action"] in ("leave", "crash", "kill")}
+    ):
+        raise InputError(f"--client: with {client} and those who are due to go, no client would be left")
     Control(folder).request_leave(client, active[client]["life"] or 0)
     click.echo(f"Client {client} has been asked to leave. `mpiunlearn status` shows when the request is served.")
 

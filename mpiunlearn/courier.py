@@ -9,17 +9,14 @@ from mpiunlearn.protocol.messages import decode, encode
 from mpiunlearn.protocol.peer import Mode, Peer
 from mpiunlearn.transport import Transport
 
-CHORE_INTERVAL = 0.5
 DRAIN_SECONDS = 2.0
 
 
 class Courier:
-    """`chores` is called with the peer twice a second."""
-
-    def __init__(self, peer: Peer, transport: Transport, chores: Callable[[Peer], None]) -> None:
+    def __init__(self, peer: Peer, transport: Transport) -> None:
         self.bytes_sent = 0
         self.seconds = 0.0
-        self._peer, self._transport, self._chores = peer, transport, chores
+        self._peer, self._transport = peer, transport
         self._changed = threading.Condition()
         self._awaited: Callable[[Peer], bool] | None = None
         self._idle = self._closing = False
@@ -66,30 +63,29 @@ class Courier:
         self._transport.bell.set()
         self._thread.join(DRAIN_SECONDS)
 
+    def fail(self, error: BaseException) -> None:
+        """Raise this in the round loop, when it next touches the peer."""
+        with self._changed:
+            self._error = error
+            self._changed.notify_all()
+
     def _run(self) -> None:
-        chores_due = 0.0
         try:
             while not self._closing:
                 self._transport.bell.clear()
-                now = time.monotonic()
-                self._exchange(now, now >= chores_due)
-                chores_due = now + CHORE_INTERVAL if now >= chores_due else chores_due
+                self._exchange(time.monotonic())
                 self.seconds = time.thread_time()
                 self._transport.bell.wait(self._transport.pause(self._awaited is not None))
         except BaseException as error:
-            with self._changed:
-                self._error = error
-                self._changed.notify_all()
+            self.fail(error)
 
-    def _exchange(self, now: float, do_chores: bool) -> None:
+    def _exchange(self, now: float) -> None:
         peer, transport = self._peer, self._transport
         arrived = transport.receive()
         with self._changed:
             for sender, buffer in arrived:
                 peer.receive(sender, decode(buffer), now)
             peer.poll(now)
-            if do_chores:
-                self._chores(peer)
             outbox, peer.outbox = peer.outbox, []
             self._idle = not outbox and not transport.is_sending()
             if self._awaited and self._awaited(peer):

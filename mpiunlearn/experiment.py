@@ -9,6 +9,7 @@ import torch
 
 from mpiunlearn.config import Config
 from mpiunlearn.data.federation import Arrays, Description, Federation, class_index
+from mpiunlearn.errors import InputError
 from mpiunlearn.graphs import build_graph
 from mpiunlearn.learning.client import Client
 from mpiunlearn.methods.policy import Policy
@@ -32,7 +33,8 @@ class Experiment:
 
     @cached_property
     def federation(self) -> Federation:
-        return Federation(self.config.data, self.config.backdoor, self.clients, self.config.seed)
+        names = self._description.client_names if self._description else ()
+        return Federation(self.config.data, self.config.backdoor, self.clients, self.config.seed, names)
 
     @cached_property
     def description(self) -> Description:
@@ -42,7 +44,11 @@ class Experiment:
         vars(self).pop("federation", None)
 
     def shard(self, client: int) -> Arrays:
-        return self.federation.shard(client)
+        federation, known = self.federation, self._description
+        labels = federation.dataset.y_train[federation.positions(client)]
+        if known and np.bincount(labels, minlength=len(known.classes)).tolist() != known.class_counts[client]:
+            raise InputError(f"the data has changed since the run: client {client} no longer gets the same samples")
+        return federation.shard(client)
 
     def reference(self) -> Arrays:
         return self.federation.reference()

@@ -8,6 +8,9 @@ from safetensors.torch import save
 from mpiunlearn.results import Run
 from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, publish
 
+IMAGES = "resize and convert to input_shape (channels, height, width); then (x / white - mean) / std, per channel"
+FEATURES = "(x - mean) / std, per feature"
+
 
 def export_model(folder: RunFolder, client: int | None, target: Path) -> None:
     module, data = Run(folder.path).model(client), folder.manifest["data"]
@@ -20,9 +23,8 @@ def export_model(folder: RunFolder, client: int | None, target: Path) -> None:
         "input_shape": data["shape"],
         "mean": data["mean"],
         "std": data["std"],
-        "preprocessing": "(x / 255 - mean) / std, per channel"
-        if len(data["shape"]) == 3
-        else "(x - mean) / std, per feature",
+        "white": data["white"],
+        "preprocessing": IMAGES if len(data["shape"]) == 3 else FEATURES,
     }
     tensors = {name: tensor.clone() for name, tensor in module.state_dict().items()}
     publish(target, save(tensors, {name: json.dumps(value) for name, value in facts.items()}))

@@ -1,5 +1,7 @@
 """The round loop of one client. It runs whatever the timeline says, and names no method."""
 
+import contextlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,7 +24,8 @@ from mpiunlearn.traces import TRACES
 from mpiunlearn.transport import Transport
 from mpiunlearn.worker import Worker
 
-STOP_GRACE = 1.0
+STOP_POLL = 0.2
+CONTROL_POLL = 0.5
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,15 @@ class Node:
             _ = self.worker.client.reference
 
     def run(self, transport: Transport) -> Mode:
-        self.courier = Courier(Peer(self.view, self.config.failures.timeout), transport, self._chores)
+        self.courier = Courier(Peer(self.view, self.config.failures.timeout), transport)
         self.courier.start()
+        done = threading.Event()
+        threading.Thread(target=self._heed_the_outside, args=[done], daemon=True).start()
         try:
             self.recorder.attach(self.courier)
             for name in filter(lambda name: TRACES[name].history_free, self.experiment.traces):
                 if self.me in self.view.step.members:
+                    self.recorder.publish("running", force=True, phase="setup")
                     self.worker.trace(name)
             self.recorder.prepared()
             while (mode := self._mode()) in (Mode.ACTIVE, Mode.DORMANT, Mode.SILENT):
@@ -74,20 +80,27 @@ class Node:
                 self.recorder.close(mode)
             return mode
         finally:
+            done.set()
             self.courier.close()
 
     def _mode(self) -> Mode:
         with self.courier.peer() as peer:
             return peer.mode
 
-    def _chores(self, peer: Peer) -> None:
-        if self.control.is_abandoned():
-            raise Abandoned
-        self.control.show_life(self.me)
-        if self.host.signalled() or self.control.stop_requested():
-            peer.ask_to_stop()
-        if self.control.leave_requested(self.me, self.view.life):
-            peer.ask_to_leave()
+    def _heed_the_outside(self, done: threading.Event) -> None:
+        """In a thread of its own, so that a stalled file system delays no heartbeat."""
+        while not done.wait(CONTROL_POLL):
+            with contextlib.suppress(OSError, Abandoned):
+                if self.control.is_abandoned():
+                    return self.courier.fail(Abandoned())
+                self.control.show_life(self.me)
+                stop = self.host.signalled() or self.control.stop_requested()
+                leave = (self.me, self.view.life) in self.control.leave_requests()
+                with self.courier.peer() as peer:
+                    if stop:
+                        peer.ask_to_stop()
+                    if leave:
+                        peer.ask_to_leave()
 
     def _tick(self) -> None:
         step = self._begin()
@@ -145,13 +158,22 @@ class Node:
         if self.me in timeline.holders(tick) and self._was_here(tick) and (milestone or stopping or regular):
             self.recorder.checkpoint(milestone, write=tick != self._saved)
             self._saved = tick
-        # A client that is further on may yet move the stop to a later tick.
-        if stopping and not self.courier.wait(lambda peer: not self.view.stopping, STOP_GRACE):
+        if stopping:
+            self._stop_once_all_have_saved()
+
+    def _stop_once_all_have_saved(self) -> None:
+        """Unless a client that is further on moves the stop to a later tick."""
+        while not self.courier.wait(lambda peer: not self.view.stopping, STOP_POLL):
+            saved = self.recorder.who_has_saved(self.view.tick)
             with self.courier.peer() as peer:
-                peer.say_goodbye(stopped=True)
+                if peer.mode is not Mode.ACTIVE:
+                    return
+                if self.view.survivors(self.view.timeline.holders(self.view.tick)) <= saved:
+                    peer.say_goodbye(stopped=True)
 
     def _was_here(self, tick: int) -> bool:
-        return self.view.timeline.life(self.me, tick) == self._life
+        timeline = self.view.timeline
+        return timeline.life(self.me, tick) == self._life and timeline.at(tick).joiner != self.me
 
     def _crashes_now(self, step: Step, life: int) -> bool:
         for event in self.experiment.script.events:
@@ -224,8 +246,10 @@ class Node:
         worker = self.worker
         with self.courier.peer():
             neighbours = self.view.topology.among(step.members).neighbours(self.me)
+            follows_request = any(attempt.end == self.view.tick for attempt in self.view.timeline.attempts)
         mixes = step.kind == "train" or bool(step.phase and step.phase.combine == "mix")
-        caches = step.kind == "train" and step.round % self.config.traces.cache_every == 0
+        # A request may have made neighbours drop what they had cached.
+        caches = step.kind == "train" and (follows_request or step.round % self.config.traces.cache_every == 0)
         with worker.meter("exchange"):
             weights = worker.outgoing(step) if worker.has_weights and (mixes or step.joiner in neighbours) else b""
             traces = worker.shared_traces() if caches else {}

@@ -13,13 +13,16 @@ def show_plan(experiment: Experiment) -> None:
     warnings = check(experiment)
     config, data, graph = experiment.config, experiment.description, experiment.graph
     sizes = [sum(counts) for counts in data.class_counts]
+    named = [
+        f"{size} (client {c} is {name})" for c, (size, name) in enumerate(zip(sizes, data.client_names, strict=False))
+    ]
     network = experiment.client(0, torch.device("cpu")).network
     fallback = config.unlearning.fallback.method if config.unlearning.fallback else "none"
     source, shape = config.data.path or config.data.name, "x".join(map(str, data.shape))
     diameter, steps = nx.diameter(graph, usebounds=True), config.train.steps_for(max(sizes))
     lines = {
         "data": f"{source}: {sum(sizes):,} samples of shape {shape}, {len(data.classes)} classes",
-        "shards": f"{config.data.partition.kind}: {', '.join(map(str, sizes))}",
+        "shards": f"{config.data.partition.kind}: {', '.join(named or map(str, sizes))}",
         "graph": f"{len(graph)} clients, {graph.number_of_edges()} edges, diameter {diameter}, {config.mixing} mixing",
         "model": f"{config.model.name}, {len(network.parameters):,} parameters",
         "training": f"{config.rounds} rounds of up to {steps} steps, rate {config.train.lr:g}",

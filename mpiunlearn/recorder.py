@@ -117,6 +117,7 @@ class Recorder:
         costs = self._take_costs()
         if costs["samples_processed"]:
             self._metrics.add(self._view.tick, self._view.step.round, "setup", costs)
+        self.publish("running", force=True)
 
     def checkpoint(self, milestone: bool, write: bool) -> None:
         with self._courier.peer():
@@ -134,6 +135,9 @@ class Recorder:
                 checkpoints.mark_milestone(self.folder, memory.tick)
             self._tidy()
 
+    def who_has_saved(self, tick: int) -> set[int]:
+        return set(checkpoints.clients_at(self.folder, tick))
+
     def _tidy(self) -> None:
         """The lowest client alive prunes checkpoints and brings the receipts up to date."""
         with self._courier.peer():
@@ -147,7 +151,7 @@ class Recorder:
         if ends:
             write_receipts(self.folder)
 
-    def publish(self, state: str, force: bool = False) -> None:
+    def publish(self, state: str, force: bool = False, phase: str | None = None) -> None:
         now = time.monotonic()
         if not force and now - self._published < PUBLISH_INTERVAL:
             return
@@ -159,7 +163,7 @@ class Recorder:
                 "clock": view.tick,
                 "ticks": view.timeline.end,
                 "round": view.step.round,
-                "phase": view.step.label,
+                "phase": phase or view.step.label,
                 "member": self.me in view.step.members,
                 "life": view.life,
                 "absent": self._book.absent(view),
@@ -170,7 +174,9 @@ class Recorder:
                 self._metrics.flush()
                 self._flushed = now
             record |= {"samples": len(self.worker.client.data), "weights_sha256": digest(self.worker.network.array())}
-            write_json(self.folder.client_file(self.me), self._stamp | self._process | record | self._latest)
+            write_json(
+                self.folder.client_file(self.me), self._stamp | self._process | record | self._latest, durable=False
+            )
         self._published = now
 
     def close(self, mode: Mode) -> None:

@@ -43,21 +43,14 @@ class RequestBook:
             covered = attempt.spoiled and request.cause != "crash" and any(c == request.client for c, _ in crashed)
             if known and not covered:
                 rows.append(
-                    self._row(request) | self._standing(attempt, view) | {"first_tick": first[request.key].start}
+                    self._row(request, view) | self._standing(attempt, view) | {"first_tick": first[request.key].start}
                 )
-        return rows + [self._row(request) | {"outcome": "unserved"} for request in timeline.missed]
+        return rows + [self._row(request, view) | {"outcome": "unserved"} for request in timeline.missed]
 
-    def _row(self, request: Request) -> dict[str, Any]:
-        events = self.experiment.script.events
-        scripted = request.cause != "crash" or any(
-            event.action in ("crash", "kill") and (event.client, event.life) == request.key[1:] for event in events
-        )
-        row: dict[str, Any] = {
-            "id": request.name,
-            "cause": request.cause,
-            "serial": request.serial,
-            "scripted": scripted,
-        }
+    def _row(self, request: Request, view: Membership) -> dict[str, Any]:
+        scripted = request.cause != "crash" or view.timeline.is_scripted(request.client, request.serial)
+        row: dict[str, Any] = {"id": request.name, "cause": request.cause, "serial": request.serial}
+        row["scripted"] = scripted
         row["client"] = None if request.client == ALL_CLIENTS else request.client
         if not request.departs:
             event = self.experiment.config.events[request.serial]

@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, model_validator
 
 from mpiunlearn.errors import InputError
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Event
-from mpiunlearn.settings import Settings
+from mpiunlearn.settings import ClassName, Settings
 
 DEPARTURES = ("leave", "crash", "kill")
 
@@ -16,7 +16,7 @@ class EventSettings(Settings):
     round: NonNegativeInt
     action: Literal["leave", "crash", "kill", "rejoin", "forget"] = "leave"
     client: NonNegativeInt | None = None
-    classes: list[int | str] = []
+    classes: list[ClassName] = []
     samples: list[NonNegativeInt] = []
 
     @model_validator(mode="after")

@@ -32,6 +32,13 @@ def _expand(path: Any) -> Any:
     return os.path.abspath(os.path.expanduser(expanded))
 
 
+def _not_yes_or_no(name: Any) -> Any:
+    if isinstance(name, bool):
+        raise ValueError("YAML reads yes, no, on and off as truth values; put the class name in quotes")
+    return name
+
+
+ClassName = Annotated[int | str, BeforeValidator(_not_yes_or_no)]
 UserPath = Annotated[Path, BeforeValidator(_expand)]
 
 

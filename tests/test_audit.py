@@ -64,7 +64,9 @@ def test_a_returning_leaver_teaches_the_backdoor_again(audits):
 def test_a_backdoor_that_comes_back_or_never_held_is_said_so():
     def verdict(*success):
         moments = ({"overall": {"test_accuracy": 0.9, "backdoor_success": value}, "twin": {}} for value in success)
-        return judge({"moments": dict(zip(("before", "after", "later"), moments, strict=True))}, exact=False)
+        return judge(
+            {"marked": True, "moments": dict(zip(("before", "after", "later"), moments, strict=True))}, exact=False
+        )
 
     assert verdict(0.9, 0.01, 0.5).word == "came back"
     assert verdict(0.05, 0.01, 0.01).word == "untested"

@@ -107,7 +107,9 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, text, words
         ),
         ({"graph": {"clients": 15, "degree": 3}}, "no 3-regular graph has 15 clients"),
         ({"graph": {"clients": 4, "degree": 1}}, "disconnected"),
-        ({"graph.clients": 3}, "graph.clients is 3, but the data names 4"),
+        ({"graph.clients": 3}, "but the data names 4 clients, from 0 to 3"),
+        ({"events": [leave(1, 1, "forget") | {"classes": [False]}]}, "in quotes"),
+        ({"traces.sketch.smallest_cluster": 100}, "all sketches are empty"),
         ({"backdoor": {"client": 9}}, "backdoor.client"),
         ({"unlearning.method": "kd"}, "data.reference"),
         ({"unlearning.start": "on_arrival"}, "start together"),
@@ -129,8 +131,10 @@ def test_out_and_from_must_hold_the_same_experiment(run, config_file, tmp_path):
     before = {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
     assert "train.lr = 0.1, not 0.5" in refusal(command("run", config_file(), "train.lr=0.5", "--out", path))
     assert "can only grow" in refusal(command("run", config_file(), "rounds=2", "--out", path))
+    (tmp_path / "control").mkdir()
     assert "not a run folder" in refusal(command("run", config_file(), "--out", tmp_path))
     branch = ("--from", path, "--out", tmp_path / "branch")
+    assert "would change nothing" in refusal(command("run", config_file(), "train.lr=0.5", *branch))
     assert "seed = 0" in refusal(command("run", config_file(), "seed=1", *branch))
     assert "did not record synthetic" in refusal(command("run", config_file(), "unlearning.method=quickdrop", *branch))
     assert command("run", config_file(), "--out", path).exit_code == 0

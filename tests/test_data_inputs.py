@@ -15,7 +15,7 @@ from torch import nn
 
 from mpiunlearn import InputError
 from mpiunlearn.data.backdoor import BackdoorSettings
-from mpiunlearn.data.federation import DataSettings, Federation, load_dataset
+from mpiunlearn.data.federation import DataSettings, Federation, class_index, load_dataset
 from mpiunlearn.data.partition import PartitionSettings, partition
 from mpiunlearn.data.standard import IDX_FILES, load_standard
 
@@ -66,7 +66,7 @@ def test_cifar_files_that_fail_their_checksum_are_not_unpickled(tmp_path):
         (lambda x: x[:, None] / 255, lambda y: y + 1, "1"),
         (lambda x: x.astype(float), lambda y: np.char.add("digit ", y.astype(str)), "digit 0"),
         (lambda x: x.astype(int), lambda y: y.astype(float), "0"),
-        (lambda x: x, lambda y: np.eye(10)[y], "0"),
+        (lambda x: x.astype(np.uint16) * 257, lambda y: np.eye(10)[y], "0"),
     ],
 )
 def test_npz_forms_give_the_clean_result(tmp_path, digits, base, x, y, first_class):
@@ -194,3 +194,15 @@ def test_images_of_an_odd_size(run, tmp_path, digits):
         events=[leave(0, 1, "crash"), leave(4, 2)],
     )
     assert result.requests.outcome.tolist() == ["served", "served"]
+
+
+def test_a_number_names_a_class_by_position_only_if_the_names_are_words():
+    assert (class_index(["01", "02", "03", "04"], 3, "key"), class_index(["cat", "dog"], 1, "key")) == (2, 1)
+    with pytest.raises(InputError, match="no class 0"):
+        class_index(["1", "2"], 0, "key")
+
+
+def test_owners_numbered_from_1_are_not_renumbered_in_silence(tmp_path, digits):
+    path = saved(tmp_path, digits | {"client_train": digits["client_train"] + 1})
+    with pytest.raises(InputError, match=r"numbered 0 to 3.*from 1 to 4"):
+        federation(path, partition={"kind": "given"})

@@ -96,3 +96,11 @@ def test_more_rounds_after_a_crash_in_the_last_one(run):
     config = {"events": [leave(4, 1, "crash")], "failures.timeout": 1.5}
     longer = run(config, rounds=9, out=run(config).path)
     assert longer.metrics.query("metric == 'loss' and client == 0")["round"].tolist() == list(range(1, 10))
+
+
+def test_a_client_that_was_away_at_a_resume_still_counts_as_having_served(run, tmp_path):
+    config = EVERY_TICK | {"rounds": 6, "events": [leave(1, 1), leave(2, 2), leave(5, 2, "rejoin")]}
+    whole = run(config)
+    for tick in (6, 7):
+        resumed = run(config, out=cut_back(whole, tick, tmp_path / f"cut-{tick}"))
+        assert (hashes(resumed), resumed.requests.outcome.tolist()) == (hashes(whole), ["served", "served"])

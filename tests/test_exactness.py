@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from support import command, hashes, leave, stored
 
+from mpiunlearn import InputError
+from mpiunlearn.payloads import unpack
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 
@@ -112,3 +114,32 @@ def test_purge_deletes_what_came_before(run):
     outcome = command("verify", result.path)
     assert (outcome.exit_code, "covers it" in outcome.output, "verified" in outcome.output) == (0, True, True)
     assert stored(result, 0)["weights"].any()
+
+
+def test_named_owners_without_a_test_split(run, digits, tmp_path):
+    owners = np.array(["site2", "site10", "site1", "site3"])[digits["client_train"]]
+    x, y, leaver = digits["x_train"], digits["y_train"], owners == "site3"
+    results = []
+    for name, labels in (("one", y), ("other", np.where(leaver, 7, y))):
+        np.savez(tmp_path / name, x_train=x, y_train=labels, client_train=owners)
+        results.append(run({"data.path": tmp_path / f"{name}.npz"}, events=[leave(2, 2)]))
+    assert hashes(results[0]) == hashes(results[1])
+    assert results[0].receipts[0]["client_name"] == "site3"
+    np.savez(tmp_path / "one", x_train=x[~leaver], y_train=y[~leaver], client_train=owners[~leaver])
+    assert "verified" in command("verify", results[0].path, "--with-data").output
+    assert "the data has changed" in command("report", results[0].path).output
+
+
+def test_features_are_never_standardised_with_a_clients_own_samples(run, digits, tmp_path):
+    x = digits["x_train"].reshape(480, -1)
+    np.savez(tmp_path / "table", x_train=x, y_train=digits["y_train"], client_train=digits["client_train"])
+    with pytest.raises(InputError, match=r"data\.normalise"):
+        run({"data.path": tmp_path / "table.npz"})
+
+
+def test_a_forgotten_class_leaves_the_neighbours_caches(run):
+    config = {"unlearning.method": "quickdrop", "traces.cache_every": 10, "checkpoints": {"every": 1, "keep": 99}}
+    folder = RunFolder(run(config, events=[{"round": 3, "action": "forget", "classes": [1]}]).path)
+    before, after, later = (checkpoints.read(folder, tick, 0).memory.cache for tick in (3, 8, 9))
+    assert after == {}
+    assert [1 in unpack(cache[1].payload)["synthetic/y"] for cache in (before, later)] == [True, False]

@@ -15,6 +15,8 @@ import pytest
 from support import ENVIRONMENT, MPIEXEC, ROOT, command, finish, hashes, leave, spawn, status_when, stored
 
 import mpiunlearn
+from mpiunlearn.store import checkpoints
+from mpiunlearn.store.folder import RunFolder
 
 MPI = {"transport": "mpi", "failures.timeout": 10}
 PACED = {
@@ -129,6 +131,15 @@ def test_signals_and_kills_lose_nothing(run, config_file, tmp_path):
     assert status_when(out, lambda status: status["state"] != "running")["state"] == "failed"
     assert command(*words).exit_code == 0
     assert hashes(mpiunlearn.open_run(out)) == hashes(run(UNPACED | config))
+
+
+def test_a_stop_waits_for_the_slowest_client(config_file, tmp_path):
+    out, model = tmp_path / "out", {"name": "support:Slow", "options": {"seconds": 1, "rank": 0}}
+    job = spawn("run", config_file(MPI, model=model, rounds=50, graph={"kind": "line", "clients": 4}), "--out", out)
+    status_when(out, lambda status: status["round"] > 0)
+    job.terminate()
+    assert finish(job)[0] == 75
+    assert checkpoints.latest_whole(RunFolder(out)) == mpiunlearn.open_run(out).status["tick"] > 1
 
 
 def test_forget_in_a_live_run(config_file, tmp_path):

@@ -14,6 +14,7 @@ from support import ROOT, command, hashes, leave
 
 import mpiunlearn
 from mpiunlearn.store import checkpoints, hdf5
+from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 
 WRITER = """if True:
@@ -70,6 +71,18 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run, tmp_path, monkeypatch
         run(config, out=tmp_path / "out")
     assert checkpoints.latest_whole(RunFolder(tmp_path / "out")) == 4
     assert hashes(run(config, out=tmp_path / "out")) == hashes(run(config))
+
+
+def test_a_forget_that_came_too_late_is_recorded(run):
+    result = run()
+    Control(RunFolder(result.path)).request_leave(2, 0)
+    assert result.requests[["client", "outcome"]].values.tolist() == [[2, "unserved"]]
+
+
+def test_an_empty_client_file_does_not_block_a_resume(run):
+    result = run()
+    (result.path / "clients/client-0001.json").write_text("")
+    assert run(rounds=5, out=result.path).status["round"] == 5
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):

@@ -47,7 +47,6 @@ def test_a_study_trains_once_per_setting_and_survives_a_kill(study_file, tmp_pat
 def test_a_failed_cell_is_shown_and_the_rest_go_on(study_file, tmp_path):
     methods = [
         {"method": "support:Broken", "label": "broken"},
-        "kd",
         {"method": "hdus", "set": {"data.reference": 20}},
         "negation",
     ]
@@ -61,7 +60,7 @@ def test_a_failed_cell_is_shown_and_the_rest_go_on(study_file, tmp_path):
     )
     page = (tmp_path / "out/report/index.html").read_text()
     assert outcome.exit_code == 1
-    assert (page.count("0, 2 failed"), "ZeroDivisionError" in page, "data.reference" in page) == (2, True, True)
+    assert (page.count("0, 2 failed"), "ZeroDivisionError" in page) == (1, True)
     assert set(results(tmp_path / "out").method) == {"retrain", "continue", "hdus", "negation"}
     [hdus] = (tmp_path / "out").glob("runs/*/seed-0/hdus")
     assert mpiunlearn.open_run(hdus).status["state"] == "finished"
@@ -71,6 +70,9 @@ def test_a_failed_cell_is_shown_and_the_rest_go_on(study_file, tmp_path):
     ("keys", "words"),
     [
         ({"methods": ["pga"], "grid": {"train.lrr": [1]}}, "did you mean 'lr'"),
+        ({"methods": ["kd"]}, "data.reference"),
+        ({"methods": ["pga"], "set": {"events.0.client": 99}}, "no client 99"),
+        ({"methods": ["pga"], "grid": {"unlearning.lr": [1, 2]}}, "go under `methods`"),
         ({"methods": ["pga", "PGA"]}, "another `label:`"),
         ({"methods": ["pga"], "seed": [1]}, "did you mean 'seeds'"),
         ({"methods": ["pga"], "set": {"events": []}}, "needs a request"),

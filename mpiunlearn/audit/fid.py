@@ -40,7 +40,11 @@ class FeatureNetwork:
     def _torchvision(self) -> nn.Module:
         from torchvision import models
 
-        return models.get_model(self.name, weights=None if self.weights else "DEFAULT")
+        if not self.weights:
+            return models.get_model(self.name, weights="DEFAULT")
+        # torchvision sets this by itself only when it fetches the weights.
+        options = {"transform_input": True, "init_weights": False} if self.name in ("inception_v3", "googlenet") else {}
+        return models.get_model(self.name, **options)
 
 
 class _Features(nn.Module):

@@ -41,11 +41,11 @@ class Auditor:
     def _request(self, subject: "_Subject", row: Record) -> Measured:
         twin_row = self._twin.served(row["id"]) if self._twin else None
         twin_ticks = self._twin.moments(twin_row) if self._twin and twin_row else {}
-        moments = {}
+        moments, marked = {}, False
         for moment, tick in subject.moments(row).items():
             if clients := subject.stayers(row, tick):
                 probe = self._probe(subject, row, tick, moment)
-                twin = None
+                marked, twin = probe.truth.marked > 0, None
                 if self._twin and moment != "before" and moment in twin_ticks:
                     twin = self._twin.predictions(
                         probe, twin_ticks[moment], self._twin.stayers(row, twin_ticks[moment])
@@ -57,7 +57,7 @@ class Auditor:
         costs = costs_of(subject.experiment, subject.folder, run.metrics, row) | {
             "relearning_rounds": rounds_to_relearn(run, row)
         }
-        return {"id": row["id"], "moments": moments, "costs": costs}
+        return {"id": row["id"], "marked": marked, "moments": moments, "costs": costs}
 
     def _probe(self, subject: "_Subject", row: Record, tick: int, moment: str) -> Probe:
         self._data = self._data or subject.experiment

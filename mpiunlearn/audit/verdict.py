@@ -26,7 +26,8 @@ def judge(audited: dict[str, Any], exact: bool, floor: float = 0.0) -> Verdict:
         return Verdict("untested", "The checkpoint from after the request is gone.")
     after, later = moments["after"], moments.get("later", moments["after"])
     before, now, twin = moments.get("before", {}).get("overall", {}), after["overall"], after["twin"]
-    marker = before.get("backdoor_success")
+    # A backdoor that a stayer teaches says nothing about this request.
+    marker = before.get("backdoor_success") if audited["marked"] else None
     took_hold = marker is not None and marker > twin.get("backdoor_success", 0) + TOOK_HOLD
     facts = [f"Test accuracy is {percent(now['test_accuracy'])}"]
     facts[0] += f", against {percent(twin['test_accuracy'])} after retraining." if twin else "."
@@ -63,4 +64,4 @@ def judge(audited: dict[str, Any], exact: bool, floor: float = 0.0) -> Verdict:
             return said("not forgotten", "The model knows the forgotten data better than a retrained one does.")
     if not (twin or took_hold or exact):
         return said("untested", "Without a retrained twin or a backdoor, forgetting cannot be judged; run a study.")
-    return said("passes", "The audit finds no trace of what was forgotten.")
+    return said("passes", "Forgotten by construction." if exact else "The audit finds no trace of what was forgotten.")

@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from mpiunlearn.settings import Fraction, Settings
+from mpiunlearn.settings import ClassName, Fraction, Settings
 
 FEATURE_TRIGGER = 4.0
 
@@ -11,7 +11,7 @@ FEATURE_TRIGGER = 4.0
 class BackdoorSettings(Settings):
     client: NonNegativeInt = 0
     fraction: Fraction = 0.9
-    target: int | str | None = None
+    target: ClassName | None = None
     size: PositiveInt = 3
 
 

@@ -14,6 +14,7 @@ class Dataset:
     """Inputs are N x C x H x W (uint8, or float32 with white at 1) or N x features.
 
     Labels index `classes`. `owners` names each training sample's client, where the data says.
+    `white` is the value that white has in the user's own files.
     """
 
     x_train: np.ndarray
@@ -22,17 +23,26 @@ class Dataset:
     y_test: np.ndarray
     classes: list[str]
     owners: np.ndarray | None = None
+    white: int = 255
+    test_is_held_out: bool = False
 
     def with_test_split(self) -> "Dataset":
-        """If there is no test split, hold out a fifth of each class: the same one for every seed."""
+        """If there is no test split, hold out a fifth of each class: the same one for every seed.
+
+        Each owner's samples are split on their own, so that no client's data decides another's shard.
+        """
         if len(self.y_test):
             return self
         held = np.zeros(len(self.y_train), dtype=bool)
-        for label in range(len(self.classes)):
-            members = generator(0, EVERYONE, "test split", label).permutation(np.flatnonzero(self.y_train == label))
-            held[members[: round(TEST_SHARE * len(members))]] = True
+        owners = np.zeros(len(held)) if self.owners is None else self.owners
+        for owner in np.unique(owners):
+            own = np.flatnonzero(owners == owner)
+            for label in np.unique(self.y_train[own]):
+                members = generator(0, EVERYONE, "test split", label).permutation(own[self.y_train[own] == label])
+                held[members[: round(TEST_SHARE * len(members))]] = True
         return replace(
             self,
+            test_is_held_out=True,
             x_train=self.x_train[~held],
             y_train=self.y_train[~held],
             x_test=self.x_train[held],

@@ -1,5 +1,6 @@
 """Who holds which samples: the shards, the test split and the reference data."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from mpiunlearn.data.backdoor import BackdoorSettings, stamp
 from mpiunlearn.data.dataset import Dataset
 from mpiunlearn.data.npz import load_npz
-from mpiunlearn.data.partition import PartitionSettings, partition
+from mpiunlearn.data.partition import PartitionSettings, client_names, partition
 from mpiunlearn.data.scaling import Normalise, Scaling
 from mpiunlearn.data.standard import load_standard
 from mpiunlearn.errors import InputError, suggestion
@@ -48,6 +49,8 @@ class Description:
     mean: list[float]
     std: list[float]
     class_counts: list[list[int]]
+    client_names: Sequence[str] = ()
+    white: int = 255
 
 
 def load_dataset(settings: DataSettings) -> Dataset:
@@ -67,19 +70,40 @@ def load_dataset(settings: DataSettings) -> Dataset:
 
 
 def class_index(classes: list[str], name: int | str, key: str) -> int:
-    """A class by its name or, failing that, by its position."""
+    """A class by its name. A number is a position, unless the names are numbers themselves."""
     if str(name) in classes:
         return classes.index(str(name))
-    if isinstance(name, int) and 0 <= name < len(classes):
-        return name
+    numbers = [int(text) for text in classes if re.fullmatch(r"-?[0-9]+", text)]
+    meanings = numbers if len(numbers) == len(classes) else range(len(classes))
+    if isinstance(name, int) and name in meanings:
+        return meanings.index(name)
     raise InputError(f"{key}: the data has no class {name!r}; {suggestion(str(name), classes)}")
 
 
 class Federation:
     """The whole data set, dealt out. A rank takes its own parts and lets the rest go."""
 
-    def __init__(self, settings: DataSettings, backdoor: BackdoorSettings | None, clients: int, seed: int) -> None:
+    def __init__(
+        self,
+        settings: DataSettings,
+        backdoor: BackdoorSettings | None,
+        clients: int,
+        seed: int,
+        names: Sequence[str] = (),
+    ) -> None:
+        """`names` are the clients' names from an earlier reading, when some may since have taken their data away."""
         self.dataset = dataset = load_dataset(settings)
+        given, owners = settings.partition.kind == "given", dataset.owners
+        self.names = list(names or client_names(owners)) if given else []
+        if self.names and owners is not None:
+            if len(self.names) != clients or not set(owners) <= set(self.names):
+                raise InputError(f"graph.clients is {clients}, but the data names {len(set(owners))} clients")
+            owners = np.array([self.names.index(owner) for owner in owners])
+        if given and dataset.test_is_held_out and dataset.x_test.ndim == 2 and settings.normalise == "auto":
+            raise InputError(
+                "data.normalise: these features could be standardised only with the clients' own samples, which"
+                " could then never be forgotten; add x_test and y_test, or give `{mean: [...], std: [...]}` or `none`"
+            )
         self.backdoor, self.clients, self.seed = backdoor, clients, seed
         self.scaling = Scaling.choose(settings.normalise, dataset.x_test)
         order = generator(seed, EVERYONE, "training subset").permutation(len(dataset.y_train))
@@ -90,7 +114,7 @@ class Federation:
         self._owners = partition(
             settings.partition,
             dataset.y_train[self._used],
-            None if dataset.owners is None else dataset.owners[self._used],
+            None if owners is None else owners[self._used],
             clients,
             generator(seed, EVERYONE, "partition"),
         )
@@ -134,7 +158,9 @@ class Federation:
         counts = np.zeros((self.clients, len(dataset.classes)), dtype=np.int64)
         np.add.at(counts, (self._owners, dataset.y_train[self._used]), 1)
         shape = list(dataset.x_train.shape[1:])
-        return Description(shape, dataset.classes, self.scaling.mean, self.scaling.std, counts.tolist())
+        return Description(
+            shape, dataset.classes, self.scaling.mean, self.scaling.std, counts.tolist(), self.names, dataset.white
+        )
 
     def _training(self, positions: np.ndarray) -> Arrays:
         return {"x": self.scaling.apply(self.dataset.x_train[positions]), "y": self.dataset.y_train[positions]}

@@ -9,7 +9,8 @@ from mpiunlearn.data.dataset import Dataset
 from mpiunlearn.errors import InputError
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-TEST_FOLDERS = ("test", "val", "valid", "validation")
+TRAIN_FOLDERS = ("train", "training")
+TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 DEFAULT_SIDE = 32
 LARGEST_KEPT_SIDE = 64
 
@@ -22,7 +23,7 @@ def load_folder(root: Path, side: int | None) -> Dataset:
     train = [path for path in files if path.parts[0].lower() not in TEST_FOLDERS]
     if not train:
         raise InputError(f"data.path: {root} holds no training images ({' '.join(sorted(SUFFIXES))})")
-    folders = [path.parts[path.parts[0].lower() == "train" : -1] for path in train]
+    folders = [path.parts[path.parts[0].lower() in TRAIN_FOLDERS : -1] for path in train]
     for path, parts in zip(train, folders, strict=True):
         if len(parts) not in (1, 2) or len(parts) != len(folders[0]):
             raise InputError(f"data.path: {root / path}: all images must lie in class/, or all in client/class/")

@@ -58,9 +58,10 @@ def _dataset(arrays: dict[str, np.ndarray]) -> Dataset:
     if x_train.shape[1:] != x_test.shape[1:]:
         raise InputError(f"x_train's samples are {x_train.shape[1:]} but x_test's are {x_test.shape[1:]}")
     labels, classes = _index_labels(np.concatenate([y_train, y_test]), arrays.get("classes"))
-    if x_train.ndim == 4:
-        x_train, x_test = _pixels(x_train), _pixels(x_test)
-    return Dataset(x_train, labels[: len(y_train)], x_test, labels[len(y_train) :], classes, owners)
+    white = _white(x_train) if x_train.ndim == 4 else 1
+    if x_train.ndim == 4 and not x_train.dtype == x_test.dtype == np.uint8:
+        x_train, x_test = x_train / np.float32(white), x_test / np.float32(white)
+    return Dataset(x_train, labels[: len(y_train)], x_test, labels[len(y_train) :], classes, owners, white)
 
 
 def _inputs(x: np.ndarray, name: str) -> np.ndarray:
@@ -79,9 +80,11 @@ def _inputs(x: np.ndarray, name: str) -> np.ndarray:
     return x if first < last else x.transpose(0, 3, 1, 2)
 
 
-def _pixels(x: np.ndarray) -> np.ndarray:
-    """Floats from 0 to 255 come to 0 to 1, as bytes do later. Standardised ones stay."""
-    return x / np.float32(255) if x.dtype != np.uint8 and x.size and x.min() >= 0 and x.max() > 1.5 else x
+def _white(x: np.ndarray) -> int:
+    """Pixels run up to 1, 255 or 65,535. Standardised ones, which go below zero, stay as they are."""
+    if x.dtype != np.uint8 and (x.min() < 0 or x.max() <= 1.5):
+        return 1
+    return 255 if x.max() <= 255 else 65535
 
 
 def _column(values: np.ndarray, name: str) -> np.ndarray:

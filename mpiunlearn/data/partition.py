@@ -46,16 +46,21 @@ def _dirichlet(labels: np.ndarray, clients: int, alpha: float, rng: np.random.Ge
     return dealt
 
 
+def client_names(owners: np.ndarray | None) -> list[str]:
+    """Where the data names its owners in words, those in the order of their client numbers."""
+    return [] if owners is None or owners.dtype.kind == "i" else sorted(set(owners.tolist()), key=_natural_order)
+
+
 def _given(owners: np.ndarray | None, clients: int) -> np.ndarray:
     if owners is None:
         raise InputError("data.partition.kind: given needs client_train in a .npz file, or one folder per client")
-    if owners.dtype.kind == "i" and owners.min() >= 0 and owners.max() < clients:
-        return owners
-    names = sorted(set(owners.tolist()), key=_natural_order)
-    if len(names) != clients:
-        raise InputError(f"graph.clients is {clients}, but the data names {len(names)} clients")
-    number = {name: client for client, name in enumerate(names)}
-    return np.array([number[owner] for owner in owners.tolist()])
+    # Renumbering in silence would have `client: 2` forget somebody else.
+    if owners.min() < 0 or owners.max() >= clients:
+        raise InputError(
+            f"graph.clients is {clients}, so clients are numbered 0 to {clients - 1},"
+            f" but the data names {len(np.unique(owners))} clients, from {owners.min()} to {owners.max()}"
+        )
+    return owners
 
 
 def _natural_order(name: object) -> list[str]:

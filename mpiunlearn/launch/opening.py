@@ -36,7 +36,7 @@ def open_folder(experiment: Experiment, folder: RunFolder, parent: RunFolder | N
         if not _check_resumable(experiment, folder):
             return False
         source, tick = folder, checkpoints.latest_whole(folder)
-    elif folder.path.exists() and not (folder.control.is_dir() or _is_empty(folder.path)):
+    elif folder.path.exists() and not (Control(folder).was_claimed() or _is_empty(folder)):
         raise InputError(f"--out: {folder.path} exists and is not a run folder; name a new or empty one")
     if parent and tick is None:
         source, tick = parent, _branch_point(experiment, parent)
@@ -48,8 +48,8 @@ def open_folder(experiment: Experiment, folder: RunFolder, parent: RunFolder | N
     return True
 
 
-def _is_empty(path: Path) -> bool:
-    return path.is_dir() and all(entry.name.startswith(".") for entry in path.iterdir())
+def _is_empty(folder: RunFolder) -> bool:
+    return folder.path.is_dir() and all(entry == folder.control for entry in folder.path.rglob("[!.]*"))
 
 
 def _refuse_differences(experiment: Experiment, other: RunFolder, flag: str, allowed: tuple[str, ...]) -> None:
@@ -60,9 +60,11 @@ def _refuse_differences(experiment: Experiment, other: RunFolder, flag: str, all
             raise InputError(
                 f"{flag}: {other.path} holds a run with {key} = {old.get(key)!r:.200}, not {new.get(key)!r:.200}"
             )
-    for key, now in (("data", asdict(experiment.description)), ("edges", _edges(experiment))):
-        if other.manifest[key] != json.loads(json.dumps(now)):
-            raise InputError(f"{flag}: the {'graph' if key == 'edges' else key} has changed since {other.path} was run")
+    stored = stored_experiment(other)
+    if json.dumps(asdict(stored.description)) != json.dumps(asdict(experiment.description)):
+        raise InputError(f"{flag}: the data has changed since {other.path} was run")
+    if _edges(stored) != _edges(experiment):
+        raise InputError(f"{flag}: the graph has changed since {other.path} was run")
 
 
 def _edges(experiment: Experiment) -> list[list[int]]:
@@ -88,25 +90,25 @@ def _branch_point(experiment: Experiment, parent: RunFolder) -> int:
     ours, theirs = experiment.config, old.config
     if missing := [name for name in experiment.traces if name not in old.traces and not TRACES[name].history_free]:
         raise InputError(f"--from: {parent.path} did not record {missing[0]}; run it with traces.record=[{missing[0]}]")
-    if (
-        experiment.policy.method.has_own_learner or old.policy.method.has_own_learner
-    ) and ours.unlearning != theirs.unlearning:
-        raise InputError(
-            f"--from: {ours.unlearning.method} and {theirs.unlearning.method} train differently from the start"
-        )
+    own_learner = experiment.policy.method.has_own_learner or old.policy.method.has_own_learner
+    if own_learner and ours.unlearning != theirs.unlearning:
+        raise InputError(f"--from: {ours.unlearning.method} and {theirs.unlearning.method} train differently")
+    same_recipe = all(getattr(ours, key) == getattr(theirs, key) for key in ("unlearning", "train", "traces"))
     for tick in reversed(checkpoints.ticks(parent)):
         facts = checkpoints.whole_facts(parent, tick)
         if not facts or facts["round"] > ours.rounds:
             continue
-        if facts["pristine"] and all(event.round >= facts["round"] for event in ours.events):
+        done = facts["round"]
+        if facts["pristine"] and all(event.round >= done for event in ours.events):
+            if ours.train != theirs.train and done == ours.rounds and not ours.events:
+                raise InputError(
+                    f"--from: {parent.path} has trained all {done} rounds, so `train` would change nothing"
+                )
             return tick
-        ours_so_far, theirs_so_far = (
-            [e for e in x.script.events if e.round <= facts["round"]] for x in (experiment, old)
-        )
-        same_events = ours_so_far == theirs_so_far and all(
-            ours.events[e.serial] == theirs.events[e.serial] for e in ours_so_far
-        )
-        if same_events and ours.unlearning == theirs.unlearning:
+        pasts = [
+            [(serial, e) for serial, e in enumerate(config.events) if e.round <= done] for config in (ours, theirs)
+        ]
+        if same_recipe and pasts[0] == pasts[1]:
             return tick
     raise InputError(f"--from: {parent.path} has no whole checkpoint from before this config's first event")
 
@@ -114,7 +116,7 @@ def _branch_point(experiment: Experiment, parent: RunFolder) -> int:
 def _lay_out(experiment: Experiment, folder: RunFolder, source: RunFolder | None, tick: int | None) -> None:
     """Safe to repeat after a kill at any point: nothing that the resume tick needs is removed."""
     departed = _departed(source, tick) if source and tick is not None else {}
-    parent = source.manifest["parent"] if source is folder else source and str(source.path)
+    parent = source.manifest["parent"] if source is folder else source and {"path": str(source.path), "tick": tick}
     if source and source is not folder and tick is not None:
         _inherit(source, folder, tick)
     for later in checkpoints.ticks(folder):

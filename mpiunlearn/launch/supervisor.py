@@ -18,9 +18,11 @@ from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.status import ENDED, Record, read_records, read_status
+from mpiunlearn.transport.mpi import START_UP_SECONDS
 
 POLL = 0.5
 EXIT_GRACE = 10.0
+STOP_GRACE = 60.0
 RANK, STUB, TEMPLATE = (f"mpiunlearn.launch.{name}" for name in ("rank", "stub", "template"))
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -75,17 +77,22 @@ class Supervisor:
     def _watch(self, job: "subprocess.Popen[bytes]") -> None:
         deadline, started = math.inf, False
         patience = 2 * self.folder.manifest["config"]["failures"]["timeout"] + EXIT_GRACE
+        latest_start = time.monotonic() + START_UP_SECONDS
         while time.monotonic() < deadline and not _has_exited(job, POLL):
             self.control.show_life(None)
-            records = read_records(self.folder)
-            status = read_status(self.folder, records)
+            try:
+                records = read_records(self.folder)
+                status = read_status(self.folder, records)
+            except OSError:
+                continue  # a hiccup of the file system is no reason to end the job
             self.show(status)
             if status["error"]:
                 return
             if not started:
                 started, lost = len(records) == len(status["clients"]), self._has_lost_a_rank()
                 # Start-up is collective, so the others would wait for a lost rank in vain.
-                deadline = min(deadline, time.monotonic() + EXIT_GRACE) if lost and not started else math.inf
+                grace = EXIT_GRACE if lost else STOP_GRACE if self.control.stop_requested() else math.inf
+                deadline = math.inf if started else min(deadline, latest_start, time.monotonic() + grace)
             elif status["state"] != "running":
                 stuck = any(record["state"] not in ENDED for record in records.values())
                 deadline = min(deadline, time.monotonic() + (POLL if stuck else EXIT_GRACE))

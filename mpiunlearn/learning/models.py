@@ -103,6 +103,8 @@ def _torchvision(name: str, shape: Shape, classes: int, options: dict[str, Any])
     known = models.list_models(models)
     if name not in known:
         raise InputError(f"model.name: unknown model {name!r}; {suggestion(name, {*BUILT_IN, *known})}")
+    if name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True} | options
     module = models.get_model(name, weights=None, num_classes=classes, **options)
     if shape[0] != 3:
         path, first = next(item for item in module.named_modules() if isinstance(item[1], nn.Conv2d))

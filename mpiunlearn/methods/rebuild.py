@@ -9,6 +9,7 @@ from itertools import islice
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.nn import functional as F
 
+from mpiunlearn.errors import RunError
 from mpiunlearn.learning.augment import jitter
 from mpiunlearn.learning.client import Client
 from mpiunlearn.learning.network import SGD
@@ -46,7 +47,10 @@ class Rebuild(Method):
         ]
 
     def build(self, turn: Turn) -> None:
-        fit(turn.client, turn.samples(turn.pool), self.options)
+        pool = turn.samples(turn.pool)
+        if not len(pool):
+            raise RunError("the stayers' sketches are all empty; lower traces.sketch.smallest_cluster, or use retrain")
+        fit(turn.client, pool, self.options)
 
     def refine(self, turn: Turn) -> None:
         train = turn.client.train

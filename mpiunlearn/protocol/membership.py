@@ -95,36 +95,38 @@ class Membership:
     def has_served(self, attempt: Attempt) -> bool:
         return not attempt.spoiled and self.progress.get(attempt.name, 0) >= attempt.job.length
 
-    def settled(self, tick: int) -> list[Request]:
-        """The requests that were over by this tick."""
+    def _settled(self, tick: int) -> list[tuple[Request, int]]:
+        """The requests that were over by this tick, each with the tick at which its serving began."""
         over = (a for a in self.timeline.attempts if a.end <= tick and not a.spoiled)
-        return [request for attempt in over for request in attempt.job.requests]
+        return [(request, attempt.start) for attempt in over for request in attempt.job.requests]
+
+    def _fresh_cache(self, settled: list[tuple[Request, int]]) -> dict[int, Cached]:
+        """The cache without traces that hold anything since forgotten."""
+        return {
+            client: cached
+            for client, cached in self.cache.items()
+            if not any(r.client in (client, ALL_CLIENTS) and cached.stamp < start for r, start in settled)
+        }
 
     def erase_settled(self) -> None:
-        """Drop leavers' traces, once no news that would bring their request back can be on its way."""
-        for request in self.settled(self.tick - self.topology.among(self.step.members).horizon):
+        """Drop forgotten traces, once no news that would bring their request back can be on its way."""
+        settled = self._settled(self.tick - self.topology.among(self.step.members).horizon)
+        self.cache = self._fresh_cache(settled)
+        for request, _ in settled:
             self.ledger.erase(request.key)
-            if self._is_stale(request.client, [request]):
-                del self.cache[request.client]
-
-    def _is_stale(self, client: int, settled: list[Request]) -> bool:
-        cached = self.cache.get(client)
-        return bool(cached) and any(
-            r.departs and r.client == client and cached and r.serial == cached.life for r in settled
-        )
 
     def memory(self) -> Memory:
         """The state at the start of this tick, without what faster clients have said of later ones."""
-        settled = self.settled(self.tick)
-        over = {request.key for request in settled}
+        settled = self._settled(self.tick)
+        over = {request.key for request, _ in settled}
         notices = [n for n in self.ledger if n.tick < self.tick and n.kind != "stop"]
+        # Staggered clients idle in different ticks, which must not be written into their common timeline.
+        past = [] if self.on_arrival else self.timeline.steps[: self.tick]
         return Memory(
             self.tick,
             [replace(n, payload=b"") if n.key in over else n for n in notices],
-            {client: cached for client, cached in self.cache.items() if not self._is_stale(client, settled)},
+            self._fresh_cache(settled),
             dict(self.arrivals),
             dict(self.progress),
-            []
-            if self.on_arrival
-            else [t for t, step in enumerate(self.timeline.steps[: self.tick]) if step.kind == "idle"],
+            [tick for tick, step in enumerate(past) if step.kind == "idle"],
         )

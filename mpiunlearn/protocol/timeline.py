@@ -114,7 +114,14 @@ class Timeline:
         """Whose state a checkpoint of this tick needs: the members, and leavers yet to announce."""
         fresh = set(self.begun(tick)) - set(self.begun(tick - 1))
         leavers = frozenset(r.client for r in fresh if r.cause == "leave" and r.owner_present)
-        return self.at(tick).members | self._alive(leavers, tick)
+        step = self.at(tick)
+        return frozenset(client for client in step.members if client != step.joiner) | self._alive(leavers, tick)
+
+    def is_scripted(self, client: int, life: int) -> bool:
+        """Whether this incarnation's crash is the one that the script asks for, not an earlier death."""
+        rounds = [self.at(n.tick).round for n in self._crashes if (n.client, n.serial) == (client, life)]
+        deaths = (e for e in self._script.events if e.action in ("crash", "kill"))
+        return any((e.client, e.life) == (client, life) and rounds and e.round <= rounds[0] for e in deaths)
 
     def is_milestone(self, tick: int) -> bool:
         """Whether something starts or ends here, so that audits and branches need the checkpoint."""
@@ -155,8 +162,7 @@ class Timeline:
         if event.round > self._round or (event.client, event.life) not in self._gone or not self._members:
             return False
         # A process that died unscripted is not there to come back.
-        scripted = any((e.action, e.client, e.life) == ("crash", event.client, event.life) for e in self._script.events)
-        return scripted or self._gone[event.client, event.life] == "leave"
+        return self._gone[event.client, event.life] == "leave" or self.is_scripted(event.client, event.life)
 
     def _take_due(self) -> list[Request]:
         notices = [n for n in self._waiting if n.start is not None and n.start <= self.end]

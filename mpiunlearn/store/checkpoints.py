@@ -52,7 +52,7 @@ def write(folder: RunFolder, client: int, checkpoint: Checkpoint, stamp: Mapping
     }
     arrays = checkpoint.arrays | {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items() if blob}
     attributes = {**stamp, **checkpoint.facts, "tick": memory.tick, "protocol": protocol}
-    hdf5.write(_path(folder, memory.tick, client), arrays, attributes, durable=True)
+    hdf5.write(_path(folder, memory.tick, client), arrays, attributes)
 
 
 def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) -> Checkpoint:
@@ -80,7 +80,9 @@ def common_memory(folder: RunFolder, tick: int) -> Memory:
     """What the clients of a checkpoint knew between them, without any traces."""
     memories = [read(folder, tick, client, with_arrays=False).memory for client in clients_at(folder, tick)]
     notices = list(Ledger(notice for memory in memories for notice in memory.notices))
-    return Memory(tick, notices, idle=memories[0].idle)
+    names = {name for memory in memories for name in memory.progress}
+    progress = {name: max(memory.progress.get(name, 0) for memory in memories) for name in names}
+    return Memory(tick, notices, progress=progress, idle=memories[0].idle)
 
 
 def whole_facts(folder: RunFolder, tick: int) -> dict[str, Any] | None:

@@ -41,6 +41,9 @@ class Control:
         self._error.unlink(missing_ok=True)
         self._stop.unlink(missing_ok=True)
 
+    def was_claimed(self) -> bool:
+        return self._owner.exists()
+
     def release(self) -> None:
         self._owner.unlink(missing_ok=True)
 
@@ -84,8 +87,10 @@ class Control:
     def request_leave(self, client: int, life: int) -> None:
         (self.folder.control / f"leave-{client}-{life}").touch()
 
-    def leave_requested(self, client: int, life: int) -> bool:
-        return (self.folder.control / f"leave-{client}-{life}").exists()
+    def leave_requests(self) -> set[tuple[int, int]]:
+        """Each client, with its incarnation, that `forget` has asked to leave."""
+        names = (path.name.split("-") for path in self.folder.control.glob("leave-*-*"))
+        return {(int(client), int(life)) for _, client, life in names}
 
     def claim_kill(self, serial: int) -> bool:
         """True only the first time that a scripted kill comes up."""

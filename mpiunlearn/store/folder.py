@@ -1,5 +1,6 @@
 """Where things lie in a run folder, and how its files are published."""
 
+import errno
 import json
 import os
 import uuid
@@ -27,13 +28,24 @@ def publish(path: Path, content: bytes | memoryview, durable: bool = False) -> N
         raise RunError(f"cannot write {path}: {error.strerror}. Files written before it are whole") from error
 
 
-def write_json(path: Path, document: Any, indent: int | None = None) -> None:
-    publish(path, json.dumps(document, indent=indent).encode())
+def write_json(path: Path, document: Any, indent: int | None = None, durable: bool = True) -> None:
+    publish(path, json.dumps(document, indent=indent).encode(), durable)
+
+
+def _read_published(path: Path) -> bytes:
+    """On NFS, a file that another host replaces while it is being read goes stale."""
+    for _ in range(3):
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return path.read_bytes()
 
 
 def read_json(path: Path) -> Any:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(_read_published(path))
     except ValueError as error:
         raise InputError(f"{path} is damaged: {error}") from error
     check_version(document.get("format_version"), path)

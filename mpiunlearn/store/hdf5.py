@@ -15,7 +15,7 @@ from mpiunlearn.store.folder import check_version, publish
 Arrays = dict[str, np.ndarray]
 
 
-def write(path: Path, arrays: Mapping[str, np.ndarray], attributes: Mapping[str, Any], durable: bool = False) -> None:
+def write(path: Path, arrays: Mapping[str, np.ndarray], attributes: Mapping[str, Any]) -> None:
     """Numbers are stored as they are, and other attributes as JSON."""
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
@@ -23,7 +23,7 @@ def write(path: Path, arrays: Mapping[str, np.ndarray], attributes: Mapping[str,
             file.attrs[name] = value if isinstance(value, int) else json.dumps(value)
         for name, array in arrays.items():
             file[name] = array
-    publish(path, image.getbuffer(), durable)
+    publish(path, image.getbuffer(), durable=True)
 
 
 def read(path: Path, with_arrays: bool = True) -> tuple[Arrays, dict[str, Any]]:

@@ -33,6 +33,8 @@ def write_receipts(folder: RunFolder) -> None:
             for client in request["served_by"]
         }
         receipt = folder.stamp() | {key: request[key] for key in FACTS if key in request}
+        if request["client"] is not None and folder.manifest["data"]["client_names"]:
+            receipt["client_name"] = folder.manifest["data"]["client_names"][request["client"]]
         finished = max(entry["finished"] for entry in own.values())
         receipt["served_at"] = datetime.fromtimestamp(finished, UTC).isoformat(timespec="seconds")
         earlier = read_json(path) if path.exists() else {}

@@ -1,8 +1,9 @@
 """The state of a run, put together from what each client last published."""
 
+import contextlib
 from typing import Any
 
-from mpiunlearn.errors import Exit
+from mpiunlearn.errors import Exit, InputError
 from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, read_json
@@ -23,7 +24,11 @@ CLIENT_FACTS = (
 
 
 def read_records(folder: RunFolder) -> dict[int, Record]:
-    records = (read_json(path) for path in sorted(folder.clients.glob("client-*.json")))
+    records = []
+    for path in sorted(folder.clients.glob("client-*.json")):
+        # These are rewritten too often to be synced, so a node's crash may leave one empty.
+        with contextlib.suppress(FileNotFoundError, InputError):
+            records.append(read_json(path))
     return {record["client"]: record for record in records}
 
 
@@ -38,15 +43,24 @@ def read_status(folder: RunFolder, records: dict[int, Record] | None = None) -> 
     if state == "finished":
         absent |= {client: "crashed" for client, record in present.items() if record["state"] != "finished"}
     requests = [_request(row, records, absent, state) for row in witness.get("requests", [])]
-    for client in absent.keys() & present.keys():
-        # It died after the last round, too late for anyone to notice.
-        late = {
-            "id": f"crash-{client}-{records[client]['life']}",
-            "client": client,
-            "cause": "crash",
-            "scripted": False,
-        }
-        requests.append(late | {"method": None, "outcome": "unserved"} | dict.fromkeys(COSTS, 0))
+    if state == "finished":
+        # A death or a `forget` that came after the client's last round had nobody left to act on it.
+        late = [("crash", client, records[client]["life"]) for client in absent.keys() & present.keys()]
+        asked = sorted(Control(folder).leave_requests())
+        late += [
+            ("leave", client, life)
+            for client, life in asked
+            if client not in absent and records.get(client, {}).get("life") == life
+        ]
+        for cause, client, life in late:
+            row = {
+                "id": f"{cause}-{client}-{life}",
+                "client": client,
+                "cause": cause,
+                "serial": life,
+                "scripted": False,
+            }
+            requests.append(row | {"method": None, "outcome": "unserved"} | dict.fromkeys(COSTS, 0))
     slowest = min(
         (r for client, r in present.items() if client not in absent), key=lambda r: r["clock"], default=witness
     )
@@ -83,7 +97,7 @@ def _state(folder: RunFolder, records: dict[int, Record], present: dict[int, Rec
 def _request(row: Record, records: dict[int, Record], absent: dict[int, str], state: str) -> Record:
     rows = {c: next((r for r in record["requests"] if r["id"] == row["id"]), None) for c, record in records.items()}
     outcomes = {theirs["outcome"] if theirs else "pending" for client, theirs in rows.items() if client not in absent}
-    if "unserved" in outcomes or ("pending" in outcomes and state == "finished"):
+    if not outcomes or "unserved" in outcomes or ("pending" in outcomes and state == "finished"):
         outcome = "unserved"
     else:
         outcome = "pending" if "pending" in outcomes else "served"

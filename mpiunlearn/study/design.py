@@ -60,8 +60,15 @@ class Design:
     tasks: list[Task]
 
     def check(self) -> None:
-        """What is wrong with the first training is likely to be wrong with all."""
-        check(Experiment(self.tasks[0].training))
+        """Every cell's graph and events, and the first task's data, model and methods."""
+        for task in self.tasks:
+            for label, config in task.branches.items():
+                try:
+                    experiment = Experiment(config)
+                    if task is self.tasks[0]:
+                        check(experiment)
+                except InputError as error:
+                    raise InputError(f"{task.setting}, {label}: {error}") from error
 
 
 def load_study(name: str, overrides: Overrides) -> Design:
@@ -76,8 +83,14 @@ def load_study(name: str, overrides: Overrides) -> Design:
     cells = settings_count * len(study.seeds) * len(study.methods)
     if not 0 < cells <= MOST_CELLS:
         raise InputError(f"{name}: the study has {cells:,} cells; it may have 1 to {MOST_CELLS:,}")
-    if {"seed", "unlearning.method"} & study.grid.keys():
-        raise InputError(f"{name}: grid: seeds and methods have keys of their own")
+    if "seed" in {*study.grid, *overrides}:
+        raise InputError(f"{name}: seed: a study lists its `seeds`")
+    varied = {*study.grid, *overrides, *(key for changes in study.settings.values() for key in changes or ())}
+    for key in varied:
+        if key.startswith("unlearning") and key.partition(".")[2].split(".")[0] not in ("start", "fallback"):
+            raise InputError(
+                f"{name}: {key}: methods and their options go under `methods`, each variant with a `label:`"
+            )
     base = read_document(study.base, folder) if isinstance(study.base, str) else _apply({}, study.base, folder)
     base = _apply(base, study.set or {}, folder)
     methods, tasks = _methods(study, name), []
