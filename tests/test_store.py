@@ -10,9 +10,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from support import ROOT, command, hashes, leave
+from support import ROOT, command, hashes, leave, stored
 
 import mpiunlearn
+from mpiunlearn.payloads import digest
 from mpiunlearn.store import checkpoints, hdf5
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
@@ -98,6 +99,7 @@ def test_a_format_1_run_opens():
     assert run.requests[["client", "method", "outcome"]].values.tolist() == [[1, "rebuild", "served"]]
     assert run.metrics.query("metric == 'loss' and client == 0")["round"].tolist() == [1, 2]
     assert run.events.query("client == 0").event.tolist() == ["heard leave", "start leave", "end leave"]
-    assert run.receipts[0]["models"] == {"0": hashes(run)[0]}
+    assert [(receipt["client"], list(receipt["sketches"])) for receipt in run.receipts] == [(1, ["0"])]
+    assert digest(stored(run, 0)["weights"]) == hashes(run)[0]
     assert run.model(0)[-1].weight.shape == (10, 1)
     assert checkpoints.read(RunFolder(run.path), 3, 0).memory.notices[0].key == ("leave", 1, 0)

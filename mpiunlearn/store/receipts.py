@@ -23,15 +23,13 @@ FACTS = (
 
 
 def write_receipts(folder: RunFolder) -> None:
-    requests, records = read_status(folder)["requests"], read_records(folder)
-    for request in requests:
+    records = read_records(folder)
+    for request in read_status(folder, records)["requests"]:
         path = folder.receipts / f"{request['id']}.json"
-        if request["outcome"] != "served" or not request["served_by"]:
+        rows = ((client, row) for client in request.get("served_by", ()) for row in records[client]["requests"])
+        own = {client: row["own"] for client, row in rows if row["id"] == request["id"] and "finished" in row["own"]}
+        if request["outcome"] != "served" or not own:
             continue
-        own = {
-            client: next(row["own"] for row in records[client]["requests"] if row["id"] == request["id"])
-            for client in request["served_by"]
-        }
         receipt = folder.stamp() | {key: request[key] for key in FACTS if key in request}
         if request["client"] is not None and folder.manifest["data"]["client_names"]:
             receipt["client_name"] = folder.manifest["data"]["client_names"][request["client"]]
