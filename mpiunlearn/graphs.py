@@ -13,8 +13,6 @@ from mpiunlearn.settings import Settings, UserPath
 MOST_CLIENTS = 4096
 DEFAULT_CLIENTS = 16
 DRAWS = 100
-# The second form is numpy.savetxt's.
-WHOLE_NUMBER = r"[+-]?\d{1,9}(\.0*)?|\d\.\d{0,3}0*e\+0[0-3]"
 
 
 class GraphSettings(Settings):
@@ -62,11 +60,11 @@ def read_edges(path: Path) -> nx.Graph:
     graph, count = nx.Graph(), None
     for number, fields in _rows(path):
         where = f"graph.path: {path}, line {number}"
-        if not all(re.fullmatch(WHOLE_NUMBER, field) for field in fields):
-            if not graph and not any(re.fullmatch(r"[+-]?[\d.]+", field) for field in fields[:1]):
-                continue  # a header
+        ids = [value for value in map(_whole_number, fields) if value is not None]
+        if not ids and not graph:
+            continue  # a header
+        if len(ids) != len(fields):
             raise InputError(f"{where}: expected two client numbers, not {' '.join(fields)[:60]!r}")
-        ids = [int(float(field)) for field in fields]
         if len(ids) == 1 and count is None and not graph:
             count = ids[0]
         elif len(ids) != 2:
@@ -87,6 +85,14 @@ def read_edges(path: Path) -> nx.Graph:
             f"graph.path: {path}: the graph is disconnected, in {nx.number_connected_components(graph)} parts"
         )
     return graph
+
+
+def _whole_number(text: str) -> int | None:
+    """numpy.savetxt writes 1 as 1.0e+00."""
+    try:
+        return int(float(text)) if float(text).is_integer() else None
+    except ValueError:
+        return None
 
 
 def _rows(path: Path) -> list[tuple[int, list[str]]]:

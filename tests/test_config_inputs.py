@@ -185,6 +185,7 @@ def test_edge_lists_as_saved(tmp_path, text):
         ("1 2\n2 3", "client 0 has no edge"),
         ("0 1\n2 3", "disconnected"),
         ("0 1\n1 two", "line 2: expected two client numbers"),
+        ("source,target\nn/a,1\n0,1", "line 2: expected two client numbers"),
         ("0 1 7", "line 1: expected two"),
         ("", "no edges"),
     ],
