@@ -21,6 +21,10 @@ from mpiunlearn.store.status import read_status
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+# Slow enough to be interrupted, and the same run at full speed.
+PACED = {"transport": "mpi", "rounds": 60, "checkpoints.every": 3, "failures.timeout": 4}
+PACED |= {"model": {"name": "support:Slow", "options": {"seconds": 0.04}}}
+UNPACED = PACED | {"transport": "memory", "model": {"name": "support:Slow", "options": {"seconds": 0}}}
 
 
 def command(*words):

@@ -8,18 +8,11 @@ import subprocess
 import time
 
 import pytest
-from support import ENVIRONMENT, MPIEXEC, ROOT, finish, hashes, leave, spawn, status_when
+from support import ENVIRONMENT, MPIEXEC, PACED, ROOT, UNPACED, finish, hashes, leave, spawn, status_when
 
 import mpiunlearn
 
 pytestmark = pytest.mark.cluster
-PACED = {
-    "transport": "mpi",
-    "rounds": 80,
-    "model": {"name": "support:Slow", "options": {"seconds": 0.05}},
-    "failures.timeout": 4,
-}
-UNPACED = PACED | {"transport": "memory", "model": {"name": "support:Slow", "options": {"seconds": 0}}}
 
 
 def shell(*words, cwd=None):

@@ -12,20 +12,26 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import ENVIRONMENT, MPIEXEC, ROOT, command, finish, hashes, leave, spawn, status_when, stored
+from support import (
+    ENVIRONMENT,
+    MPIEXEC,
+    PACED,
+    ROOT,
+    UNPACED,
+    command,
+    finish,
+    hashes,
+    leave,
+    spawn,
+    status_when,
+    stored,
+)
 
 import mpiunlearn
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 
 MPI = {"transport": "mpi", "failures.timeout": 10}
-PACED = {
-    "transport": "mpi",
-    "rounds": 60,
-    "model": {"name": "support:Slow", "options": {"seconds": 0.04}},
-    "checkpoints.every": 3,
-}
-UNPACED = PACED | {"transport": "memory", "model": {"name": "support:Slow", "options": {"seconds": 0}}}
 
 
 def assert_nothing_is_left(status):

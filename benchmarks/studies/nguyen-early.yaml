@@ -1,4 +1,4 @@
-# Nguyen's scenario 2, scaled down for two cores.
+# Nguyen's scenario 2 on MNIST, scaled down for two cores.
 base: nguyen-mnist-late
 set:
   transport: memory
@@ -13,9 +13,6 @@ set:
   events:
     - {round: 10, client: 0, action: leave}
     - {round: 25, client: 0, action: rejoin}
-settings:
-  mnist:
-  cifar10: {data.path: $DATA/cifar10-subset.npz, data.train_size: 2000, data.flip: true}
 methods:
   - {method: continue, rounds: 5}
   - {method: pga, rounds: 5, threshold: 1.3}

@@ -30,14 +30,15 @@ def judge(audited: dict[str, Any], exact: bool, floor: float = 0.0) -> Verdict:
     marker = before.get("backdoor_success") if audited["marked"] else None
     took_hold = marker is not None and marker > twin.get("backdoor_success", 0) + TOOK_HOLD
     facts = [f"Test accuracy is {percent(now['test_accuracy'])}"]
-    facts[0] += f", against {percent(twin['test_accuracy'])} after retraining." if twin else "."
+    facts[0] += f" (retraining: {percent(twin['test_accuracy'])})" if twin else ""
+    facts[0] += f" right after, and {percent(later['overall']['test_accuracy'])} later."
     if took_hold:
         path = [marker, now["backdoor_success"], later["overall"]["backdoor_success"]]
         facts.append("Backdoor success was {}, is {} right after, and {} later.".format(*map(percent, path)))
     elif marker is not None:
         facts.append(f"The backdoor never took hold ({percent(marker)}), so it says nothing here.")
     if exact:
-        facts.append("The method is exact: the model does not depend on what was forgotten.")
+        facts.append("The method is exact: the model does not depend on that data.")
 
     def said(word: str, lead: str) -> Verdict:
         return Verdict(word, " ".join([lead, *facts]))

@@ -58,7 +58,10 @@ def client_curves(metrics: pd.DataFrame) -> Figure:
     accuracy = 100 * metrics[metrics.metric == "test_accuracy"].pivot_table("value", "tick", "client")
     for client, curve in accuracy.items():
         curve = curve.dropna()
-        [line] = axes.plot(curve, lw=1)
+        # The line breaks where the client was away.
+        present = metrics.tick[metrics.client == client].unique()
+        away = [tick for tick in range(curve.index[0], curve.index[-1]) if tick not in present]
+        [line] = axes.plot(curve.reindex(sorted([*curve.index, *away])), lw=1)
         if curve.index[-1] < accuracy.index[-1]:
             axes.plot(curve.index[-1], curve.iloc[-1], "x", color=line.get_color())
             axes.annotate(f" {client}", (curve.index[-1], curve.iloc[-1]), fontsize=8)

@@ -28,7 +28,6 @@ STYLE: Any = {
     "font.size": 9,
     "pdf.fonttype": 42,
 }
-STYLE |= {"axes.formatter.min_exponent": 6}
 IN_THE_TERMINAL = ["setting", "method", "seeds", "gap", "test %", "backdoor %", "backdoor % later", "seconds"]
 
 
@@ -63,7 +62,7 @@ def write_report(path: Path, features: FeatureNetwork | None = None) -> None:
         name=name,
         verdicts=list(_verdicts(cells, statuses, audits, results)),
         troubles=[(cell, status) for cell, status in statuses.items() if status["state"] != "finished"],
-        summary=summary,
+        summary=summary.drop(columns="setting") if len(settings) == 1 else summary,
         settings=settings,
         percent=display.percent,
     )

@@ -6,6 +6,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from mpiunlearn.audit.cells import FLOOR, TWIN
 from mpiunlearn.audit.synthetic import Quality
@@ -39,7 +40,7 @@ def request_spread(edges: list[list[int]], events: pd.DataFrame, request: dict[s
 def client_classes(counts: list[list[int]], classes: list[str]) -> Figure:
     figure = Figure(figsize=(6, 4.2), layout="constrained")
     axes = figure.subplots()
-    figure.colorbar(axes.imshow(np.array(counts).T, cmap="Blues", aspect="auto"), label="samples")
+    figure.colorbar(axes.imshow(np.array(counts).T, cmap="Blues", aspect="auto", vmin=0), label="samples")
     axes.set(xlabel="client", ylabel="class", xticks=range(0, len(counts), 1 + len(counts) // 20))
     if len(classes) <= MOST_NAMED_CLASSES:
         axes.set_yticks(range(len(classes)), [name[:24] for name in classes])
@@ -75,5 +76,8 @@ def cost_against_gap(results: pd.DataFrame) -> Figure | None:
     if (after.method == FLOOR).any():
         axes.axhspan(0, after.gap[after.method == FLOOR].mean(), color="#999999", alpha=0.25, lw=0, label="noise floor")
     axes.set(xscale="log", xlabel="seconds to forget, summed over clients", ylabel="gap to retrain, points")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(LogLocator(subs=(2, 5)))
+    axes.xaxis.set_minor_formatter("{x:g}")
     figure.legend(loc="outside right center", frameon=False)
     return figure
