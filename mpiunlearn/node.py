@@ -53,7 +53,6 @@ class Node:
         self.view = Membership(me, experiment.script, Topology(experiment.graph), on_arrival, self.recorder.restore())
         self._life = self.view.life
         self._saved = self.recorder.resumed_at
-        self._evaluated = self._saved if self.recorder.has_measured(self.evaluator.sets) else None
         # Read now, so that the rest of the data set can be released.
         _ = self.worker.client.data
         if self.config.data.reference:
@@ -114,7 +113,7 @@ class Node:
         """Cross into the next tick. None means that this client takes no part in it."""
         self._pause_between_ticks()
         with self.courier.peer() as peer:
-            if peer.is_over:
+            if peer.mode is Mode.ACTIVE and peer.is_over:
                 peer.say_goodbye(stopped=False)
             if peer.mode is not Mode.ACTIVE or self.view.stopping:
                 return None
@@ -149,8 +148,8 @@ class Node:
         due = last and (last.index + 1 if last.phase else step.round) % self.config.evaluation.every == 0
         phase_over = last and last.phase and last.index + 1 == last.phase.rounds
         worked = last and last.kind != "idle"
-        if tick != self._evaluated and (milestone or phase_over or (due and worked)) and self._was_here(tick):
-            self._evaluated = tick
+        measured = self.recorder.has_measured(tick, self.evaluator.sets)
+        if not measured and (milestone or phase_over or (due and worked)) and self._was_here(tick):
             with self.worker.meter("evaluate"), GLOBAL_GENERATOR:
                 values = self.evaluator.measure(self.worker.learner)
             self.recorder.evaluated(tick, step.round, last.label if last else "train", values)

@@ -31,6 +31,7 @@ class Recorder:
         self._metrics = MetricsWriter(folder, self.me, self.resumed_at, self._stamp)
         self._book = RequestBook(experiment, self.me)
         self._latest: dict[str, float] = {}
+        self._latest_tick: int | None = None
         self._process = liveness.this_process()
         self._published = self._flushed = 0.0
         self._totals = {
@@ -50,6 +51,7 @@ class Recorder:
         saved = checkpoints.read(self.folder, self.resumed_at, self.me)
         self.worker.load(saved.arrays, saved.facts["worker"])
         self._latest, self._book.entries = saved.facts["latest"], saved.facts["requests"]
+        self._latest_tick = saved.facts["latest_tick"]
         return saved.memory
 
     def attach(self, courier: Courier) -> None:
@@ -59,13 +61,13 @@ class Recorder:
         self.publish("running", force=True)
 
     def evaluated(self, tick: int, round: int, phase: str, values: dict[str, float]) -> None:
-        # At the tick of a resume, only what a branch newly measures is missing from the rows.
-        fresh = {name: value for name, value in values.items() if tick != self.resumed_at or name not in self._latest}
-        self._metrics.add(tick, round, phase, fresh)
-        self._latest = values
+        # A branch may measure more than its parent did at the same tick.
+        known = self._latest if tick == self._latest_tick else {}
+        self._metrics.add(tick, round, phase, {name: value for name, value in values.items() if name not in known})
+        self._latest, self._latest_tick = values, tick
 
-    def has_measured(self, names: Iterable[str]) -> bool:
-        return set(names) <= self._latest.keys()
+    def has_measured(self, tick: int, names: Iterable[str]) -> bool:
+        return tick == self._latest_tick and set(names) <= self._latest.keys()
 
     def contributed(self, step: Step, trace: Arrays) -> None:
         self._book.note(step, sketch_sha256=trace_digest(trace), sketch_size=len(trace.get("y", ())))
@@ -129,7 +131,8 @@ class Recorder:
                 self._metrics.flush()
                 arrays, worker = self.worker.state(unlearning=step.attempt is not None)
                 facts: dict[str, Any] = {"round": step.round, "holders": sorted(holders), "pristine": pristine}
-                facts |= {"worker": worker, "latest": self._latest, "requests": self._book.entries}
+                facts |= {"worker": worker, "requests": self._book.entries}
+                facts |= {"latest": self._latest, "latest_tick": self._latest_tick}
                 checkpoints.write(self.folder, self.me, Checkpoint(arrays, facts, memory), self._stamp)
             if milestone:
                 checkpoints.mark_milestone(self.folder, memory.tick)

@@ -114,9 +114,12 @@ class Peer:
             self._learn(Notice(*key, view.tick, view.start_after(view.tick)))
 
     def fall_silent(self) -> None:
-        self.mode, self._silent_since = Mode.SILENT, self._now
+        if self.mode is Mode.ACTIVE:
+            self.mode, self._silent_since = Mode.SILENT, self._now
 
     def go_dormant(self) -> None:
+        if self.mode not in (Mode.ACTIVE, Mode.SILENT):
+            return
         graph = self.view.topology.graph
         self.mode, self._contacts = Mode.DORMANT, set()
         self.view.cache.clear()
