@@ -7,7 +7,7 @@ set:
   data.train_size: 4000
   model.width: 16
   train: {lr: 0.1, batch_size: 32}
-  traces: {synthetic: {every: 8}, sketch: {scale: 0.05, steps: 25}}
+  traces: {synthetic: {every: 24}}
   evaluation: {every: 5, samples: 300, audit_samples: 500}
   events: [{round: 30, client: 8, action: leave}]
 settings:
@@ -19,5 +19,4 @@ settings:
 methods:
   - quickdrop
   - {method: sga, loss_ceiling: null}
-  - {method: rebuild, steps: 200}
 noise_floor: false
