@@ -1,7 +1,6 @@
 # The demo's leaver, forgotten in several ways and judged against retraining.
 base: demo
 set:
-  transport: memory
   evaluation: {every: 4, samples: 500, audit_samples: 500}
 methods: [quickdrop, rebuild]
 noise_floor: false
