@@ -36,6 +36,10 @@ def main() -> NoReturn:
                 rank.leave(Exit.FINISHED)
             forked += 1
     experiment.release_data()
+    # Tidied now, so that nothing stays behind even if the whole job is killed. Open MPI may still use the folder.
+    with contextlib.suppress(OSError):
+        os.unlink(listener.getsockname())
+        os.rmdir(os.path.dirname(listener.getsockname()))
     for _ in range(forked):
         os.wait()
     rank.leave(Exit.FINISHED)
