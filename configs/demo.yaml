@@ -11,6 +11,5 @@ backdoor: {client: 3, fraction: 0.5, target: 9, size: 5}
 traces:
   synthetic: {scale: 0.1}
   sketch: {scale: 0.1, steps: 25}
-unlearning: {method: quickdrop}
 events:
   - {round: 32, client: 3, action: leave}

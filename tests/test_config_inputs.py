@@ -148,7 +148,7 @@ def test_shipped_configs_are_valid(name):
 
 
 def test_check_prints_the_plan():
-    plan = command("check", "demo").output
+    plan = command("check", "demo", "unlearning.method=quickdrop").output
     assert all(words in plan for words in ("4,000 samples", "8 clients, 12 edges", "2 x ascent, 3 x recovery"))
 
 

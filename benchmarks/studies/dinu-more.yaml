@@ -13,9 +13,9 @@ set:
 settings:
   mnist-4-regular: {graph.degree: 4}
   mnist-complete: {graph: {kind: complete, clients: 10}}
-  cifar10-3-regular: {data.path: $DATA/cifar10-subset.npz, data.flip: true}
-  cifar10-4-regular: {data.path: $DATA/cifar10-subset.npz, data.flip: true, graph.degree: 4}
-  cifar10-complete: {data.path: $DATA/cifar10-subset.npz, data.flip: true, graph: {kind: complete, clients: 10}}
+  cifar10-3-regular: {data.path: $DATA/cifar10-subset.npz, data.flip: true, data.train_size: 2400}
+  cifar10-4-regular: {data.path: $DATA/cifar10-subset.npz, data.flip: true, data.train_size: 2400, graph.degree: 4}
+  cifar10-complete: {data.path: $DATA/cifar10-subset.npz, data.flip: true, data.train_size: 2400, graph: {kind: complete, clients: 10}}
 methods:
   - quickdrop
   - {method: sga, loss_ceiling: null}
