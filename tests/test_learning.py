@@ -159,7 +159,8 @@ def test_batch_norm_statistics_are_averaged(run, tmp_path):
         client_train=x // 2,
     )
     data = {"path": tmp_path / "two.npz", "partition": {"kind": "given"}, "normalise": "none"}
-    result = run(data=data, graph={"kind": "line", "clients": 2}, model={"name": "support:normed"}, rounds=1)
+    pair = {"kind": "line", "clients": 2}
+    result = run(data=data, graph=pair, model={"name": "support:normed"}, rounds=1, unlearning="continue")
     assert [float(result.model(client)[1].running_mean) for client in (0, 1)] == [1, 1]
 
 
