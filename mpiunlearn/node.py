@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ from mpiunlearn.transport import Transport
 from mpiunlearn.worker import Worker
 
 STOP_POLL = 0.2
-CONTROL_POLL = 0.5
+CONTROL_POLL = 1.0
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Node:
     def _heed_the_outside(self, done: threading.Event) -> None:
         """In a thread of its own, so that a stalled file system delays no heartbeat."""
         while not done.wait(CONTROL_POLL):
+            self.recorder.control_seconds = time.thread_time()
             with contextlib.suppress(OSError, Abandoned):
                 if self.control.is_abandoned():
                     return self.courier.fail(Abandoned())

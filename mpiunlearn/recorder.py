@@ -20,7 +20,7 @@ from mpiunlearn.store.receipts import write_receipts
 from mpiunlearn.worker import Worker
 
 PUBLISH_INTERVAL = 1.0
-FLUSH_INTERVAL = 5.0
+FLUSH_INTERVAL = 15.0
 
 
 class Recorder:
@@ -33,6 +33,7 @@ class Recorder:
         self._latest: dict[str, float] = {}
         self._latest_tick: int | None = None
         self._process = liveness.this_process()
+        self.control_seconds = 0.0
         self._published = self._flushed = 0.0
         self._totals = {
             "seconds_wall": time.monotonic(),
@@ -92,7 +93,7 @@ class Recorder:
     def _take_costs(self) -> dict[str, float]:
         totals = {
             "seconds_wall": time.monotonic(),
-            "seconds_courier": self._courier.seconds,
+            "seconds_courier": self._courier.seconds + self.control_seconds,
             "bytes_sent": self._courier.bytes_sent,
             "samples_processed": self.worker.network.samples_processed,
         }

@@ -15,7 +15,7 @@ from mpiunlearn.errors import InputError, RunError
 
 TAG = 0
 START_UP_SECONDS = 1800
-SHORTEST_PAUSE, LONGEST_PAUSE = 0.001, 0.05
+SHORTEST_PAUSE, LONGEST_PAUSE, PAUSE_WHILE_COMPUTING = 0.001, 0.1, 0.2
 BULK_BYTES = 1 << 20
 BULK_PATIENCE = 2.0
 NO_MPI = "no MPI found; run `pip install mpich` (the extra mpiunlearn[mpich]), or load your site's MPI module"
@@ -131,7 +131,7 @@ class MpiTransport:
         if receiving or any(len(data) > BULK_BYTES and now - since < BULK_PATIENCE for _, data, since in self._sends):
             return SHORTEST_PAUSE
         if not expecting and not self._sends:
-            return LONGEST_PAUSE
+            return PAUSE_WHILE_COMPUTING
         return min(SHORTEST_PAUSE + (now - self._last_news) / 2, LONGEST_PAUSE)
 
     def is_sending(self) -> bool:
