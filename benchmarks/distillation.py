@@ -14,7 +14,7 @@ CONFIG = {
     "model": {"width": 16},
     "train": {"lr": 0.1, "batch_size": 128, "momentum": 0.5},
     "backdoor": {"client": 1, "fraction": 0.5, "size": 5},
-    "unlearning": {"method": "quickdrop"},
+    "unlearning": {"method": "quickdrop", "ascent_steps": 20, "ascent_lr": 0.05, "recovery_steps": 15},
     "evaluation": {"every": 100},
     "events": [{"round": 40, "client": 1}],
 }
@@ -29,7 +29,7 @@ def measure(schedule, seed):
     row = {"schedule": schedule, "distil %": 100 * spent.seconds_distil / (spent.seconds_distil + spent.seconds_train)}
     row |= {"backdoor before": means[40, "backdoor_success"]}
     row |= {name: means[metrics.tick.max(), name] for name in ("test_accuracy", "forget_accuracy", "backdoor_success")}
-    print(row, flush=True)
+    print(pd.Series(row).to_frame().T.to_string(header=False), flush=True)
     return row
 
 
