@@ -1,22 +1,24 @@
-# Dinu's Table III for its other graphs and CIFAR-10, scaled down for two cores.
+# Dinu's Table III for its other graphs and CIFAR-10, at the scale of dinu.yaml.
 base: dinu
 set:
   transport: memory
-  rounds: 30
+  threads: 1
+  rounds: 150
   data.root: $DATA
-  data.train_size: 4000
+  data.train_size: 8000
   model.width: 16
   train: {lr: 0.1, batch_size: 32}
-  traces: {synthetic: {every: 24}}
-  evaluation: {every: 5, samples: 300, audit_samples: 500}
-  events: [{round: 30, client: 8, action: leave}]
+  traces: {synthetic: {every: 16}, sketch: {scale: 0.05}}
+  evaluation: {every: 5, samples: 300}
+  events: [{round: 150, client: 8, action: leave}]
 settings:
   mnist-4-regular: {graph.degree: 4}
   mnist-complete: {graph: {kind: complete, clients: 10}}
-  cifar10-3-regular: {data.path: $DATA/cifar10-subset.npz, data.flip: true, data.train_size: 2400}
-  cifar10-4-regular: {data.path: $DATA/cifar10-subset.npz, data.flip: true, data.train_size: 2400, graph.degree: 4}
-  cifar10-complete: {data.path: $DATA/cifar10-subset.npz, data.flip: true, data.train_size: 2400, graph: {kind: complete, clients: 10}}
+  cifar10-3-regular: &cifar {data.path: $DATA/cifar10-subset.npz, data.flip: true}
+  cifar10-4-regular: {<<: *cifar, graph.degree: 4}
+  cifar10-complete: {<<: *cifar, graph: {kind: complete, clients: 10}}
 methods:
   - quickdrop
   - {method: sga, loss_ceiling: null}
+  - rebuild
 noise_floor: false

@@ -2,17 +2,18 @@
 base: dinu
 set:
   transport: memory
-  rounds: 30
+  threads: 1
+  rounds: 150
   data.root: $DATA
-  data.train_size: 4000
+  data.train_size: 8000
   model.width: 16
   train: {lr: 0.1, batch_size: 32}
-  traces: {synthetic: {every: 8}, sketch: {scale: 0.05, steps: 25}}
-  evaluation: {every: 5, samples: 300, audit_samples: 500}
-  events: [{round: 30, client: 8, action: leave}]
+  traces: {synthetic: {every: 16}, sketch: {scale: 0.05}}
+  evaluation: {every: 5, samples: 300}
+  events: [{round: 150, client: 8, action: leave}]
 methods:
   - quickdrop
   - {method: quickdrop, label: quickdrop with ceiling, loss_ceiling: 5}
   - {method: sga, loss_ceiling: null}
-  - {method: rebuild, steps: 200}
+  - rebuild
 seeds: [0, 1, 2]
