@@ -5,6 +5,7 @@ import torch
 
 from mpiunlearn.errors import InputError
 from mpiunlearn.experiment import Experiment
+from mpiunlearn.learning.models import DEFAULT_WIDTH
 from mpiunlearn.methods.base import Situation
 from mpiunlearn.methods.policy import phases_of, tolerates_staggering
 from mpiunlearn.protocol.plan import Request
@@ -25,7 +26,7 @@ def check(experiment: Experiment) -> list[str]:
     sizes = [sum(counts) for counts in experiment.description.class_counts]
     _check_requests(experiment, sizes)
     _check_model(experiment)
-    warnings = _check_sketches(experiment)
+    warnings = [*_check_classes(experiment), *_check_sketches(experiment), *_ignored(experiment)]
     given = config.data.partition.kind == "given"
     if experiment.federation.dataset.owners is not None and not given:
         warnings.append("the data names its owners, but is dealt out anew; data.partition.kind=given keeps them")
@@ -39,6 +40,29 @@ def check(experiment: Experiment) -> list[str]:
             f" data.partition.typical={config.backdoor.client} gives it a shard of average size"
         )
     return warnings
+
+
+def _check_classes(experiment: Experiment) -> list[str]:
+    data = experiment.description
+    trained = np.any(data.class_counts, axis=0)
+    if not trained[experiment.federation.dataset.y_test].any():
+        raise InputError("data.path: the test split has none of the training classes; it must be labelled like them")
+    absent = [name for name, present in zip(data.classes, trained, strict=True) if not present]
+    return [f"no client has samples of these classes: {', '.join(absent[:20])}"] if absent else []
+
+
+def _ignored(experiment: Experiment) -> list[str]:
+    data, model, unused = experiment.config.data, experiment.config.model, experiment.federation.dataset.unused
+    cases = {
+        f"not used from {data.path}: {', '.join(unused[:20])}": unused,
+        "data.root is not used, since data.name is mnist-5k; your own data goes under data.path": (
+            data.root and not data.path and data.name == "mnist-5k"
+        ),
+        "data.image_size is used only for a folder of images": data.image_size
+        and not (data.path and data.path.is_dir()),
+        f"model.options are not used by {model.name}": model.options and model.name in DEFAULT_WIDTH,
+    }
+    return [warning for warning, applies in cases.items() if applies]
 
 
 def _check_methods(experiment: Experiment) -> None:

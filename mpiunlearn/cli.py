@@ -173,7 +173,7 @@ def verify(folder: RunFolder, with_data: bool) -> None:
 
 @main.command()
 @folder_argument
-@click.option("--to", "target", required=True, type=Path, metavar="FILE")
+@click.option("--to", "target", required=True, type=click.Path(dir_okay=False, path_type=Path), metavar="FILE")
 @click.option("--client", type=int, metavar="N", help="This client's model, not the average one.")
 def export(folder: RunFolder, target: Path, client: int | None) -> None:
     """Write a model as safetensors, with its preprocessing and class names."""

@@ -79,19 +79,25 @@ def anchored(document: Mapping[str, Any], folder: Path) -> dict[str, str]:
 
 
 def with_overrides(document: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply overrides. Choosing another method or data set drops what belonged to the old one."""
-    document = dict(document)
-    if isinstance(document.get("unlearning"), str):
-        document["unlearning"] = {"method": document["unlearning"]}
-    for key, schema in (("unlearning", UnlearningSettings), ("unlearning.fallback", MethodChoice)):
-        flat, method = flattened(document), overrides.get(f"{key}.method")
-        old = flat.get(f"{key}.method", schema.model_fields["method"].default)
-        if method is not None and canonical(method, [old]) != old:
-            section = document.get(key) if key == "unlearning" else None
-            kept = {k: v for k, v in section.items() if k in schema.model_fields} if isinstance(section, dict) else {}
-            document = overridden(document, {key: kept})
-    if "data.name" in overrides:
-        document = overridden(document, {"data.path": None})
-    if "graph.kind" in overrides or "graph.path" in overrides:
-        document = overridden(document, {"graph.path" if "graph.kind" in overrides else "graph.clients": None})
+    """Apply overrides. Choosing another method, model, data set or graph drops what belonged to the old one."""
+    document, new = dict(document), flattened(dict(overrides))
+    for key in ("unlearning", "unlearning.fallback"):
+        if isinstance(name := flattened(document).get(key), str) and canonical(name, [None]):
+            document = overridden(document, {key: {"method": name}})
+
+    def changes(key: str, default: str) -> bool:
+        old = flattened(document).get(key, default)
+        return new.get(key) is not None and canonical(new[key], [old]) != old
+
+    if changes("unlearning.method", MethodChoice().method) and isinstance(section := document.get("unlearning"), dict):
+        document["unlearning"] = {key: section[key] for key in section if key in UnlearningSettings.model_fields}
+    dropped = {
+        "unlearning.fallback": changes("unlearning.fallback.method", MethodChoice().method),
+        "data.path": "data.name" in new,
+        "graph.path": "graph.kind" in new,
+        "graph.clients": "graph.path" in new and "graph.kind" not in new,
+    }
+    document = overridden(document, {key: None for key, drops in dropped.items() if drops})
+    if changes("model.name", ModelSettings().name) and isinstance(section := document.get("model"), dict):
+        document["model"] = {key: value for key, value in section.items() if key != "options"}
     return overridden(document, overrides)

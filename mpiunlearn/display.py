@@ -44,6 +44,7 @@ def percent(share: float | None) -> str:
 def subject(request: Record) -> str:
     """Whom or what a request is about."""
     owner = "all clients" if request["client"] is None else f"client {request['client']}"
+    owner += f" ({request['client_name']})" if "client_name" in request else ""
     if request.get("classes"):
         return f"class {', '.join(map(str, request['classes']))} of {owner}"
     return f"{len(request['samples'])} samples of {owner}" if request.get("samples") else owner

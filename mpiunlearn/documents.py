@@ -1,6 +1,7 @@
 """Read YAML files and dotted overrides, and word validation errors."""
 
 import copy
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -37,7 +38,7 @@ def shipped() -> dict[str, Path]:
 
 def locate(name: str | Path, beside: Path = Path()) -> tuple[Path, Path]:
     """A config file, and the folder that its relative paths start from."""
-    path = beside / Path(name).expanduser()
+    path = beside / os.path.expanduser(os.path.expandvars(name))
     if path.is_file():
         return path, path.parent.absolute()
     if str(name) in shipped():
@@ -109,7 +110,7 @@ def parse_overrides(words: list[str] | tuple[str, ...]) -> dict[str, Any]:
 
 
 def overridden(document: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy with dotted keys set. A number in a key indexes a list."""
+    """A copy with dotted keys set. A number in a key indexes a list, and a mapping changes only the keys it names."""
     result = copy.deepcopy(dict(document))
     for dotted, value in overrides.items():
         *parents, last = str(dotted).split(".")
@@ -119,10 +120,17 @@ def overridden(document: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
                 if isinstance(node, dict) and node.get(part) is None:
                     node[part] = {}
                 node = node[int(part) if isinstance(node, list) else part]
-            node[int(last) if isinstance(node, list) else last] = copy.deepcopy(value)
-        except (TypeError, ValueError, IndexError) as error:
+            place: Any = int(last) if isinstance(node, list) else last
+            node[place] = _merged(node[place] if isinstance(node, list) else node.get(place), value)
+        except (TypeError, ValueError, IndexError, AttributeError) as error:
             raise InputError(f"{dotted}: the config has no such place to set") from error
     return result
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+    return copy.deepcopy(new)
 
 
 def flattened(document: Any, prefix: str = "") -> dict[str, Any]:

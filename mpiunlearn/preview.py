@@ -20,8 +20,9 @@ def show_plan(experiment: Experiment) -> None:
     fallback = config.unlearning.fallback.method if config.unlearning.fallback else "none"
     source, shape = config.data.path or config.data.name, "x".join(map(str, data.shape))
     diameter, steps = nx.diameter(graph, usebounds=True), config.train.steps_for(max(sizes))
+    pixels = f", white at {data.white}" if len(data.shape) == 3 else ""
     lines = {
-        "data": f"{source}: {sum(sizes):,} samples of shape {shape}, {len(data.classes)} classes",
+        "data": f"{source}: {sum(sizes):,} samples of shape {shape}{pixels}, {len(data.classes)} classes",
         "shards": f"{config.data.partition.kind}: {', '.join(named or map(str, sizes))}",
         "graph": f"{len(graph)} clients, {graph.number_of_edges()} edges, diameter {diameter}, {config.mixing} mixing",
         "model": f"{config.model.name}, {len(network.parameters):,} parameters",

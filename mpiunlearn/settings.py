@@ -23,6 +23,11 @@ def canonical(name: Any, choices: Iterable[Any]) -> Any:
     return next((choice for choice in choices if letters(choice) == letters(name)), name)
 
 
+def _choices(annotation: Any) -> list[Any]:
+    parts = get_args(annotation)
+    return list(parts) if get_origin(annotation) is Literal else [word for part in parts for word in _choices(part)]
+
+
 def _expand(path: Any) -> Any:
     if not isinstance(path, str | Path):
         return path
@@ -60,8 +65,9 @@ class Settings(BaseModel):
             if field is None:
                 if cls.model_config["extra"] == "forbid":
                     raise ValueError(f"unknown key {key!r}; {suggestion(str(key), cls.model_fields)}")
-            elif get_origin(field.annotation) is Literal:
-                tidy[key] = canonical(value, get_args(field.annotation))
+            elif words := _choices(field.annotation):
+                is_list = isinstance(value, list)
+                tidy[key] = [canonical(word, words) for word in value] if is_list else canonical(value, words)
             elif isinstance(value, bool) and field.annotation in (int, float, int | None, float | None):
                 raise ValueError(f"{key} must be a number, not {str(value).lower()}")
         return tidy

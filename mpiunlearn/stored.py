@@ -1,10 +1,13 @@
 """Rebuild an experiment, and its clients, from a run folder."""
 
+import os
+
 import networkx as nx
 import torch
 
-from mpiunlearn.config import load_config
+from mpiunlearn.config import PATH_KEYS, load_config
 from mpiunlearn.data.federation import Description
+from mpiunlearn.documents import flattened, overridden
 from mpiunlearn.errors import InputError
 from mpiunlearn.experiment import Experiment
 from mpiunlearn.learning.learner import Learner
@@ -18,10 +21,18 @@ CPU = torch.device("cpu")
 def stored_experiment(folder: RunFolder, initial_weights: bool = True) -> Experiment:
     """Reading results needs no file of initial weights, which may be gone."""
     manifest = folder.manifest
-    config = load_config(manifest["config"], None if initial_weights else {"model.weights": None})
+    document = overridden(manifest["config"], _moved_inputs(folder))
+    config = load_config(document, None if initial_weights else {"model.weights": None})
     graph = nx.empty_graph(manifest["clients"])
     graph.add_edges_from(manifest["edges"])
     return Experiment(config, graph, Description(**manifest["data"]))
+
+
+def _moved_inputs(folder: RunFolder) -> dict[str, str]:
+    """Files that a moved run no longer finds are taken to have moved with it."""
+    then, recorded = folder.manifest.get("path", folder.path), flattened(folder.manifest["config"])
+    gone = {key: recorded[key] for key in PATH_KEYS if recorded.get(key) and not os.path.exists(recorded[key])}
+    return {key: os.path.normpath(folder.path / os.path.relpath(path, then)) for key, path in gone.items()}
 
 
 def last_tick(folder: RunFolder) -> int:

@@ -1,5 +1,7 @@
 """Configs and graph files, as people type and save them."""
 
+import re
+
 import networkx as nx
 import pytest
 from support import command, leave
@@ -50,6 +52,24 @@ def test_paths(tmp_path, monkeypatch):
     assert [*map(str, (config.data.root, config.graph.path))] == ["/scratch/d", "/home/me/g.txt"]
     assert config.data.path == tmp_path / "sub/x.npz"
     assert load_config("sub/c.yaml", parse_overrides(["data.path=[a] #1.npz"])).data.path == tmp_path / "[a] #1.npz"
+
+
+def test_a_mapping_changes_only_the_keys_it_names():
+    config = load_config("dinu", {"train": {"lr": 0.5}, "traces": None, "unlearning": {"method": "pga"}})
+    assert (config.train.lr, config.train.augment, config.traces.synthetic.every) == (0.5, True, 50)
+    assert "ascent_rounds" not in config.unlearning.model_extra
+
+
+def test_every_name_ignores_case_and_hyphens():
+    typed = parse_overrides(["data.normalise=None", "traces.record=[Update-Sum]", "unlearning.fallback=none"])
+    config = load_config({}, typed)
+    assert (config.data.normalise, config.traces.record, config.unlearning.fallback) == ("none", ["update_sum"], None)
+
+
+@pytest.mark.parametrize("override", ["data.image_size=16", "model.options.depth=3", "data={root: images, path: null}"])
+def test_a_key_without_effect_is_pointed_out(config_file, override):
+    plan = command("check", config_file({"data.partition.kind": "iid"}), override).output
+    assert re.search(r"warning: (data.image_size|model.options|data.root) (is|are) (not used|used only)", plan), plan
 
 
 def test_choosing_another_method_drops_the_old_ones_options():
@@ -105,8 +125,8 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, text, words
             {"events": [leave(1, 1, "forget") | {"classes": [1]}], "unlearning.method": "pga"},
             "pga cannot serve a class-level",
         ),
-        ({"graph": {"clients": 15, "degree": 3}}, "no 3-regular graph has 15 clients"),
-        ({"graph": {"clients": 4, "degree": 1}}, "disconnected"),
+        ({"graph": {"kind": "regular", "clients": 15, "degree": 3}}, "no 3-regular graph has 15 clients"),
+        ({"graph": {"kind": "regular", "clients": 4, "degree": 1}}, "disconnected"),
         ({"graph.clients": 3}, "but the data names 4 clients, from 0 to 3"),
         ({"events": [leave(1, 1, "forget") | {"classes": [False]}]}, "in quotes"),
         ({"traces.sketch.smallest_cluster": 100}, "all sketches are empty"),

@@ -15,8 +15,11 @@ from torch import nn
 
 from mpiunlearn import InputError
 from mpiunlearn.data.backdoor import BackdoorSettings
+from mpiunlearn.data.dataset import white_of
 from mpiunlearn.data.federation import DataSettings, Federation, class_index, load_dataset
+from mpiunlearn.data.folders import load_folder
 from mpiunlearn.data.partition import PartitionSettings, partition
+from mpiunlearn.data.scaling import Scaling
 from mpiunlearn.data.standard import IDX_FILES, load_standard
 
 
@@ -65,6 +68,7 @@ def test_cifar_files_that_fail_their_checksum_are_not_unpickled(tmp_path):
         (lambda x: x[..., None], lambda y: y[:, None], "0"),
         (lambda x: x[:, None] / 255, lambda y: y + 1, "1"),
         (lambda x: x.astype(float), lambda y: np.char.add("digit ", y.astype(str)), "digit 0"),
+        (lambda x: np.where(x, x, -0.5), lambda y: np.char.encode(np.char.add("n\u00ba ", y.astype(str))), "n\u00ba 0"),
         (lambda x: x.astype(int), lambda y: y.astype(float), "0"),
         (lambda x: x.astype(np.uint16) * 257, lambda y: np.eye(10)[y], "0"),
     ],
@@ -95,6 +99,8 @@ def test_colour_channels_may_come_first_or_last(tmp_path, digits):
         ({"y_test": np.full(300, 0.5)}, "fractions"),
         ({"y_test": np.array([{}] * 300)}, "never unpickled"),
         ({"classes": np.array(["a", "b"])}, "do not match the 2 names"),
+        ({"y_test": np.full(300, "cat")}, "one holds numbers and the other names"),
+        ({"y_test": np.full(300, "nan")}, "no value for sample 0"),
         ({"y_train": None}, "no array named y_train"),
     ],
 )
@@ -152,6 +158,57 @@ def test_a_messy_image_folder(tmp_path, digits):
         load_dataset(DataSettings(path=root))
 
 
+@pytest.mark.parametrize(
+    ("suffix", "convert"),
+    [
+        ("tiff", lambda x: x.astype(np.float32) / 255),
+        ("pgm", lambda x: x.astype(np.uint16) * 257),
+        ("png", lambda x: x.astype(np.uint16) * 257),
+    ],
+)
+def test_wide_pixels_in_classes_named_like_splits(tmp_path, digits, suffix, convert):
+    for label, x in zip(("train", "valid"), digits["x_train"], strict=False):
+        (tmp_path / label).mkdir()
+        Image.fromarray(convert(x)).save(tmp_path / label / f"one.{suffix}")
+    data = load_folder(tmp_path, None)
+    assert data.classes == ["train", "valid"]
+    assert np.array_equal(data.x_train[:, 0], digits["x_train"][:2])
+
+
+def test_what_a_folder_leaves_out_is_named(config_file, tmp_path, digits):
+    root = write_images(tmp_path / "images", digits, lambda index: ("train", "val", "test")[index % 3])
+    (root / "train/odd/photo.heic").write_bytes(b"")
+    (root / "test/odd").rename(root / "test/Odd")
+    config = config_file({"data.path": str(root), "data.partition.kind": "iid"})
+    plan = command("check", config).output
+    assert ("*.heic, val/" in plan, "no client has samples of these classes: Odd" in plan) == (True, True), plan
+    (root / "test/even").rename(root / "test/unknown")
+    assert "none of the training classes" in command("check", config).output
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "white"), [(0, 1, 1), (-9, 262.5, 255), (0, 4095, 65535), (-1, 1, None), (-0.4, 2.8, None)]
+)
+def test_the_range_of_pixels(low, high, white):
+    assert white_of(np.array([low, high])) == white
+
+
+def test_a_feature_that_is_constant_in_the_test_split_is_not_magnified():
+    assert Scaling.choose("auto", np.full((114, 1), -0.0709, np.float32)).std == [1]
+
+
+def test_a_moved_project_goes_on_but_changed_data_does_not(run, digits, tmp_path):
+    (tmp_path / "here").mkdir()
+    run({"data.path": saved(tmp_path / "here", digits)}, tmp_path / "here/run", events=[leave(2, 1)])
+    there = (tmp_path / "here").rename(tmp_path / "there")
+    assert "verified" in command("verify", there / "run", "--with-data").output
+    longer = {"data.path": there / "data.npz", "rounds": 5, "events": [leave(2, 1)]}
+    assert run(longer, there / "run").status["round"] == 5
+    saved(there, digits, lambda x: x[:, ::-1])
+    with pytest.raises(InputError, match="the data has changed"):
+        run(longer, there / "run")
+
+
 def test_one_folder_per_client(tmp_path, digits):
     root = write_images(
         tmp_path, digits, lambda index: "test" if index < 10 else "site10" if index < 30 else "site2", 70
@@ -174,6 +231,8 @@ def test_a_table_goes_from_training_to_plain_pytorch(run, tmp_path):
     model.load_state_dict(load_file(tmp_path / "model.safetensors"))
     predicted = model(torch.tensor((table.data - facts["mean"]) / facts["std"]).float()).argmax(1)
     assert (np.array(facts["classes"])[predicted] == table.target_names[table.target]).mean() > 0.9
+    assert command("export", result.path, "--to", tmp_path).exit_code == 2
+    assert "cannot write" in command("export", result.path, "--to", tmp_path / "table.npz/model").output
     assert command("export", result.path, "--client", 1, "--to", tmp_path / "gone").exit_code == 2
 
 
@@ -190,7 +249,7 @@ def test_images_of_an_odd_size(run, tmp_path, digits):
     path = saved(tmp_path, digits, lambda x: x[:, :7, :5])
     result = run(
         {"data.path": path, "unlearning.method": "quickdrop"},
-        model={"width": 4},
+        model={"name": "convnet", "width": 4},
         events=[leave(0, 1, "crash"), leave(4, 2)],
     )
     assert result.requests.outcome.tolist() == ["served", "served"]
@@ -205,4 +264,7 @@ def test_a_number_names_a_class_by_position_only_if_the_names_are_words():
 def test_owners_numbered_from_1_are_not_renumbered_in_silence(tmp_path, digits):
     path = saved(tmp_path, digits | {"client_train": digits["client_train"] + 1})
     with pytest.raises(InputError, match=r"numbered 0 to 3.*from 1 to 4"):
+        federation(path, partition={"kind": "given"})
+    path = saved(tmp_path, digits | {"client_train": (digits["client_train"] + 1).astype(str)})
+    with pytest.raises(InputError, match="the owner named 1 would be client 0"):
         federation(path, partition={"kind": "given"})

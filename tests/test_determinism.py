@@ -54,14 +54,19 @@ def test_resume_leaves_the_same_metrics(run, tmp_path):
 
 
 def test_twice_and_with_delays(run, monkeypatch):
-    config = {"unlearning.method": "quickdrop", "model": {"width": 4}, "events": [leave(2, 1)], "train.augment": True}
+    config = {
+        "unlearning.method": "quickdrop",
+        "model": {"name": "convnet", "width": 4},
+        "events": [leave(2, 1)],
+        "train.augment": True,
+    }
     first, second, outgoing = run(config), run(config), Worker.outgoing
     monkeypatch.setattr(Worker, "outgoing", lambda *args: time.sleep(random.random() / 20) or outgoing(*args))
     assert hashes(first) == hashes(second) == hashes(run(config))
     assert hashes(first) != hashes(run(config, seed=1))
 
 
-@pytest.mark.parametrize("model", [{"width": 4}, {"name": "support:normed"}])
+@pytest.mark.parametrize("model", [{"name": "convnet", "width": 4}, {"name": "support:normed"}])
 @pytest.mark.parametrize("shared", [False, True])
 def test_recording_traces_changes_no_weight(run, model, shared):
     config = {

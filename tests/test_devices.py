@@ -42,7 +42,8 @@ def test_srun_makes_ranks_but_an_interactive_shell_is_none(monkeypatch, environm
 
 def test_mixed_precision_trains_like_full_precision(run):
     full, mixed = (
-        stored(run({"train.precision": p}, model={"width": 4}), 0)["weights"] for p in ("float32", "bfloat16")
+        stored(run({"train.precision": p}, model={"name": "convnet", "width": 4}), 0)["weights"]
+        for p in ("float32", "bfloat16")
     )
     assert 0 < np.abs(full - mixed).max() < 0.05
 
@@ -51,7 +52,12 @@ def test_mixed_precision_trains_like_full_precision(run):
 @needs_gpu
 @pytest.mark.parametrize("method", BUILT_IN)
 def test_each_method_runs_on_a_gpu(run, method):
-    config = {"unlearning.method": method, "data.reference": 40, "model": {"width": 4}, "events": [leave(3, 1)]}
+    config = {
+        "unlearning.method": method,
+        "data.reference": 40,
+        "model": {"name": "convnet", "width": 4},
+        "events": [leave(3, 1)],
+    }
     result = run(config, device="cuda", transport="mpi")
     assert result.requests.outcome.tolist() == ["served"]
     assert command("verify", result.path).exit_code == 0

@@ -50,7 +50,7 @@ def test_class_and_sample_requests_are_exact(run, altered, digits, method):
 
 
 def test_verify_needs_no_data_and_catches_changes(run, altered, tmp_path):
-    result = run(altered(np.zeros(480, bool)), model={"width": 4}, events=[leave(4, 0)])
+    result = run(altered(np.zeros(480, bool)), model={"name": "convnet", "width": 4}, events=[leave(4, 0)])
     (tmp_path / "altered.npz").unlink()
     [receipt] = result.receipts
     assert (receipt["client"], receipt["method"], receipt["exact"], receipt["round"]) == (0, "rebuild", True, 4)
@@ -125,6 +125,7 @@ def test_named_owners_without_a_test_split(run, digits, tmp_path):
         results.append(run({"data.path": tmp_path / f"{name}.npz"}, events=[leave(2, 2)]))
     assert hashes(results[0]) == hashes(results[1])
     assert results[0].receipts[0]["client_name"] == "site3"
+    assert "client 2 (site3)" in command("status", results[0].path).output
     np.savez(tmp_path / "one", x_train=x[~leaver], y_train=y[~leaver], client_train=owners[~leaver])
     assert "verified" in command("verify", results[0].path, "--with-data").output
     assert "the data has changed" in command("report", results[0].path).output

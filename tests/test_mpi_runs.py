@@ -63,7 +63,11 @@ def test_the_transport_on_real_ranks():
 
 
 def test_mpi_gives_the_memory_transports_bits_and_a_round_is_a_matrix_product(run):
-    config = {"graph": {"kind": "star", "clients": 4}, "model": {"width": 4}, "checkpoints": {"every": 1, "keep": 99}}
+    config = {
+        "graph": {"kind": "star", "clients": 4},
+        "model": {"name": "convnet", "width": 4},
+        "checkpoints": {"every": 1, "keep": 99},
+    }
     config |= {"unlearning.method": "quickdrop", "events": [leave(2, 0), leave(3, 0, "rejoin")]}
     over_mpi = run(config | MPI)
     assert hashes(over_mpi) == hashes(run(config))

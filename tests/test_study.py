@@ -2,7 +2,7 @@ import json
 
 import pandas as pd
 import pytest
-from support import command, finish, leave, spawn, status_when
+from support import command, finish, hashes, leave, spawn, status_when
 
 import mpiunlearn
 from mpiunlearn.study.design import load_study
@@ -66,6 +66,30 @@ def test_a_failed_cell_is_shown_and_the_rest_go_on(study_file, tmp_path):
     assert mpiunlearn.open_run(hdus).status["state"] == "finished"
 
 
+def test_a_finished_study_takes_a_new_method_but_no_other_settings(study_file, run, tmp_path):
+    out = tmp_path / "out"
+    assert command("study", study_file(methods=["continue"]), "--out", out).exit_code == 0
+    before = {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
+    refused = command("study", study_file(methods=["continue"]), "train.lr=0.5", "--out", out)
+    assert (refused.exit_code, "train.lr = 0.1, not 0.5" in refused.output) == (2, True)
+    assert before == {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
+    assert command("study", study_file(methods=["quickdrop"]), "--out", out).exit_code == 0
+    direct = run({"unlearning.method": "quickdrop"}, events=[leave(3, 1)], backdoor={"client": 1})
+    assert hashes(mpiunlearn.open_run(out / "runs/base/seed-0/quickdrop")) == hashes(direct)
+
+
+def test_nested_keys_and_overrides_change_only_what_they_name(study_file, tmp_path):
+    settings = {"skew": {"data": {"partition": {"kind": "dirichlet"}}, "train.momentum": 0.5}, "plain": None}
+    study = study_file(methods=["pga"], settings=settings)
+    overrides = {"set.train.lr": 0.3, "grid.train.weight_decay": [0.25], "train.momentum": 0.9}
+    skew, plain = (task.training for task in load_study(study, overrides).tasks)
+    assert (skew.data.path.name, skew.data.partition.kind) == ("digits.npz", "dirichlet")
+    assert (skew.train.lr, skew.train.batch_size, skew.train.weight_decay) == (0.3, 32, 0.25)
+    assert (skew.train.momentum, plain.train.momentum) == (0.5, 0.9)
+    with pytest.raises(mpiunlearn.InputError, match="the study varies this key"):
+        load_study(study, overrides | {"train": {"weight_decay": 0}})
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
@@ -73,6 +97,10 @@ def test_a_failed_cell_is_shown_and_the_rest_go_on(study_file, tmp_path):
         ({"methods": ["kd"]}, "data.reference"),
         ({"methods": ["pga"], "set": {"events.0.client": 99}}, "no client 99"),
         ({"methods": ["pga"], "grid": {"unlearning.lr": [1, 2]}}, "go under `methods`"),
+        ({"methods": ["pga"], "settings": {"a": {}, "b": {"data.path": "typo.npz"}}}, "typo.npz does not exist"),
+        ({"methods": ["pga"], "settings": {"a": {"seed": 1}}}, "lists its `seeds`"),
+        ({"methods": [{"method": "pga", "set": {"model.width": 8}}]}, "model.width decides the training"),
+        ({"methods": [{"method": "pga", "label": False}]}, "quote the label"),
         ({"methods": ["pga", "PGA"]}, "another `label:`"),
         ({"methods": ["pga"], "seed": [1]}, "did you mean 'seeds'"),
         ({"methods": ["pga"], "set": {"events": []}}, "needs a request"),

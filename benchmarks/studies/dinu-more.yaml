@@ -7,7 +7,7 @@ set:
   data.root: $DATA
   data.train_size: 8000
   model.width: 16
-  train: {lr: 0.1, batch_size: 32}
+  train: {lr: 0.1, batch_size: 32, augment: false, by_class: false}
   traces: {synthetic: {every: 16}, sketch: {scale: 0.05}}
   evaluation: {every: 5, samples: 300}
   events: [{round: 150, client: 8, action: leave}]

@@ -1,5 +1,7 @@
 """A data set in the one form that the rest of the program sees."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,6 +9,14 @@ import numpy as np
 from mpiunlearn.seeds import EVERYONE, generator
 
 TEST_SHARE = 0.2
+OVERSHOOT = 0.25
+
+
+def white_of(pixels: np.ndarray) -> int | None:
+    """Pixels run up to 1, 255 or 65,535, and a little past either end after a resize. None if they are standardised."""
+    low, high = float(pixels.min()), float(pixels.max())
+    white = 1 if high <= 1.5 else 255 if high <= 255 * (1 + OVERSHOOT) else 65535
+    return white if low >= 0 or (low > -OVERSHOOT * white and high > (1 - OVERSHOOT) * white) else None
 
 
 @dataclass(frozen=True)
@@ -14,7 +24,7 @@ class Dataset:
     """Inputs are N x C x H x W (uint8, or float32 with white at 1) or N x features.
 
     Labels index `classes`. `owners` names each training sample's client, where the data says.
-    `white` is the value that white has in the user's own files.
+    `white` is the value that white has in the user's own files, and `unused` names what of them was left out.
     """
 
     x_train: np.ndarray
@@ -24,7 +34,14 @@ class Dataset:
     classes: list[str]
     owners: np.ndarray | None = None
     white: int = 255
+    unused: Sequence[str] = ()
     test_is_held_out: bool = False
+
+    def digest(self) -> str:
+        total = hashlib.sha256()
+        for array in (self.x_train, self.y_train, self.x_test, self.y_test):
+            total.update(np.ascontiguousarray(array).data)
+        return total.hexdigest()
 
     def with_test_split(self) -> "Dataset":
         """If there is no test split, hold out a fifth of each class: the same one for every seed.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from mpiunlearn.data.backdoor import BackdoorSettings, stamp
 from mpiunlearn.data.dataset import Dataset
 from mpiunlearn.data.npz import load_npz
-from mpiunlearn.data.partition import PartitionSettings, client_names, partition
+from mpiunlearn.data.partition import PartitionSettings, client_names, partition, refuse_misleading_names
 from mpiunlearn.data.scaling import Normalise, Scaling
 from mpiunlearn.data.standard import load_standard
 from mpiunlearn.errors import InputError, suggestion
@@ -49,8 +49,13 @@ class Description:
     mean: list[float]
     std: list[float]
     class_counts: list[list[int]]
-    client_names: Sequence[str] = ()
+    client_names: list[str] = field(default_factory=list)
     white: int = 255
+    digest: str | None = None
+
+    def matches(self, now: "Description") -> bool:
+        """Whether the data is still what this stored description says."""
+        return replace(self, digest=self.digest or now.digest) == now
 
 
 def load_dataset(settings: DataSettings) -> Dataset:
@@ -98,6 +103,7 @@ class Federation:
         if self.names and owners is not None:
             if len(self.names) != clients or not set(owners) <= set(self.names):
                 raise InputError(f"graph.clients is {clients}, but the data names {len(set(owners))} clients")
+            refuse_misleading_names(self.names)
             owners = np.array([self.names.index(owner) for owner in owners])
         if given and dataset.test_is_held_out and dataset.x_test.ndim == 2 and settings.normalise == "auto":
             raise InputError(
@@ -157,9 +163,9 @@ class Federation:
         dataset = self.dataset
         counts = np.zeros((self.clients, len(dataset.classes)), dtype=np.int64)
         np.add.at(counts, (self._owners, dataset.y_train[self._used]), 1)
-        shape = list(dataset.x_train.shape[1:])
+        shape, mean, std = list(dataset.x_train.shape[1:]), self.scaling.mean, self.scaling.std
         return Description(
-            shape, dataset.classes, self.scaling.mean, self.scaling.std, counts.tolist(), self.names, dataset.white
+            shape, dataset.classes, mean, std, counts.tolist(), self.names, dataset.white, dataset.digest()
         )
 
     def _training(self, positions: np.ndarray) -> Arrays:

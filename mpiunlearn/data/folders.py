@@ -1,14 +1,15 @@
 """Read a folder of images: [train|test/][client/]class/image."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from mpiunlearn.data.dataset import Dataset
+from mpiunlearn.data.dataset import Dataset, white_of
 from mpiunlearn.errors import InputError
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 DEFAULT_SIDE = 32
@@ -16,14 +17,17 @@ LARGEST_KEPT_SIDE = 64
 
 
 def load_folder(root: Path, side: int | None) -> Dataset:
-    files = sorted(path.relative_to(root) for path in _images(root))
-    splits = {path.parts[0].lower() for path in files}
-    test_folder = next((name for name in TEST_FOLDERS if name in splits), None)
-    test = [path for path in files if path.parts[0].lower() == test_folder]
-    train = [path for path in files if path.parts[0].lower() not in TEST_FOLDERS]
+    everything = sorted(path.relative_to(root) for path in _files(root))
+    files = [path for path in everything if path.suffix.lower() in SUFFIXES]
+    # Without a level below them, `train` and `valid` are classes.
+    has_splits = any(len(path.parts) > 2 for path in files)
+    split = {path: path.parts[0].lower() if has_splits else "" for path in files}
+    test_folder = next((name for name in TEST_FOLDERS if name in split.values()), None)
+    test = [path for path in files if split[path] == test_folder]
+    train = [path for path in files if split[path] not in TEST_FOLDERS]
     if not train:
         raise InputError(f"data.path: {root} holds no training images ({' '.join(sorted(SUFFIXES))})")
-    folders = [path.parts[path.parts[0].lower() in TRAIN_FOLDERS : -1] for path in train]
+    folders = [path.parts[split[path] in TRAIN_FOLDERS : -1] for path in train]
     for path, parts in zip(train, folders, strict=True):
         if len(parts) not in (1, 2) or len(parts) != len(folders[0]):
             raise InputError(f"data.path: {root / path}: all images must lie in class/, or all in client/class/")
@@ -33,19 +37,15 @@ def load_folder(root: Path, side: int | None) -> Dataset:
     x = _pixels([root / path for path in train + test], side)
     owners = np.array([parts[0] for parts in folders]) if len(folders[0]) == 2 else None
     count = len(train)
-    return Dataset(x[:count], labels[:count], x[count:], labels[count:], names.tolist(), owners)
+    unused = {f"{path.parts[0]}/" for path in set(files) - {*train, *test}}
+    unused |= {f"*{path.suffix}" for path in everything if path not in split and len(path.parts) > 1}
+    return Dataset(x[:count], labels[:count], x[count:], labels[count:], names.tolist(), owners, unused=sorted(unused))
 
 
-def _images(folder: Path) -> list[Path]:
-    found = []
+def _files(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
-        if path.name.startswith((".", "__MACOSX")):
-            continue
-        if path.is_dir():
-            found += _images(path)
-        elif path.suffix.lower() in SUFFIXES:
-            found.append(path)
-    return found
+        if not path.name.startswith((".", "__MACOSX")):
+            yield from _files(path) if path.is_dir() else [path]
 
 
 def _pixels(paths: list[Path], side: int | None) -> np.ndarray:
@@ -63,8 +63,16 @@ def _read(path: Path) -> Image.Image:
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode[0] in "IF":
+                image = _in_bytes(np.asarray(image))
             return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"data.path: {path} cannot be read as an image ({error})") from error
+
+
+def _in_bytes(pixels: np.ndarray) -> Image.Image:
+    """Pillow would clip wider pixels, not scale them."""
+    white = white_of(pixels) if pixels.dtype.kind == "f" else 65535
+    if white is None or not np.isfinite(pixels).all():
+        raise ValueError("it has negative or missing values; save such data as a .npz file")
+    return Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))

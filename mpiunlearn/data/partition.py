@@ -51,6 +51,15 @@ def client_names(owners: np.ndarray | None) -> list[str]:
     return [] if owners is None or owners.dtype.kind == "i" else sorted(set(owners.tolist()), key=_natural_order)
 
 
+def refuse_misleading_names(names: list[str]) -> None:
+    for number, name in enumerate(names):
+        if name.isdecimal() and int(name) != number and int(name) < len(names):
+            raise InputError(
+                f"data.path: clients are numbered from 0, so the owner named {name} would be client {number};"
+                f" number the owners from 0, or give them names such as site{name}"
+            )
+
+
 def _given(owners: np.ndarray | None, clients: int) -> np.ndarray:
     if owners is None:
         raise InputError("data.partition.kind: given needs client_train in a .npz file, or one folder per client")

@@ -40,8 +40,8 @@ class Scaling:
         if x_test.ndim == 4:
             return cls(*(GREY if width == 1 else COLOUR))
         # Features have no natural range, and the test inputs belong to no client.
-        std = x_test.std(0)
-        return cls(x_test.mean(0).tolist(), np.where(std > 0, std, 1).tolist())
+        x = x_test.astype(np.float64)
+        return cls(x.mean(0).tolist(), np.where(np.ptp(x, 0) > 0, x.std(0), 1).tolist())
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         if x.dtype == np.uint8:

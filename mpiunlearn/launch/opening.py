@@ -1,6 +1,5 @@
 """Decide whether `--out` starts, resumes or branches a run, and get the folder ready."""
 
-import json
 import os
 import platform
 import shutil
@@ -11,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from mpiunlearn.config import load_config
+from mpiunlearn.config import Config
 from mpiunlearn.documents import flattened
 from mpiunlearn.errors import InputError, RunError
 from mpiunlearn.experiment import Experiment
@@ -52,16 +51,17 @@ def _is_empty(folder: RunFolder) -> bool:
     return folder.path.is_dir() and all(entry == folder.control for entry in folder.path.rglob("[!.]*"))
 
 
+def differing_key(one: Config, other: Config, allowed: tuple[str, ...]) -> str | None:
+    old, new = flattened(one.plain()), flattened(other.plain())
+    return next((key for key in old | new if old.get(key) != new.get(key) and not key.startswith(allowed)), None)
+
+
 def _refuse_differences(experiment: Experiment, other: RunFolder, flag: str, allowed: tuple[str, ...]) -> None:
-    # Loading fills in keys that were added after the run was stored.
-    old, new = flattened(load_config(other.manifest["config"]).plain()), flattened(experiment.config.plain())
-    for key in {**old, **new}:
-        if old.get(key) != new.get(key) and not key.startswith(allowed):
-            raise InputError(
-                f"{flag}: {other.path} holds a run with {key} = {old.get(key)!r:.200}, not {new.get(key)!r:.200}"
-            )
     stored = stored_experiment(other)
-    if json.dumps(asdict(stored.description)) != json.dumps(asdict(experiment.description)):
+    if key := differing_key(stored.config, experiment.config, allowed):
+        old, new = (flattened(each.config.plain()).get(key) for each in (stored, experiment))
+        raise InputError(f"{flag}: {other.path} holds a run with {key} = {old!r:.200}, not {new!r:.200}")
+    if not stored.description.matches(experiment.description):
         raise InputError(f"{flag}: the data has changed since {other.path} was run")
     if _edges(stored) != _edges(experiment):
         raise InputError(f"{flag}: the graph has changed since {other.path} was run")
@@ -76,11 +76,14 @@ def _check_resumable(experiment: Experiment, folder: RunFolder) -> bool:
     if owner or status["state"] == "running":
         owner = owner or next(client for client in status["clients"] if client["state"] == "active" and client["pid"])
         raise InputError(f"--out: {folder.path} is still in use by process {owner['pid']} on {owner['host']}")
+    refuse_another_experiment(experiment, folder)
+    return status["state"] != "finished" or experiment.config.rounds > status["rounds"]
+
+
+def refuse_another_experiment(experiment: Experiment, folder: RunFolder) -> None:
     _refuse_differences(experiment, folder, "--out", MAY_CHANGE)
-    rounds = experiment.config.rounds
-    if rounds < status["rounds"]:
-        raise InputError(f"--out: {folder.path} holds a run with rounds = {status['rounds']}, which can only grow")
-    return status["state"] != "finished" or rounds > status["rounds"]
+    if experiment.config.rounds < (rounds := folder.manifest["config"]["rounds"]):
+        raise InputError(f"--out: {folder.path} holds a run with rounds = {rounds}, which can only grow")
 
 
 def _branch_point(experiment: Experiment, parent: RunFolder) -> int:
@@ -131,6 +134,7 @@ def _lay_out(experiment: Experiment, folder: RunFolder, source: RunFolder | None
         "format_version": FORMAT_VERSION,
         "versions": {name: version(name) for name in ("mpiunlearn", "torch", "numpy", "h5py")}
         | {"python": platform.python_version()},
+        "path": str(folder.path),
         "config": config,
         "clients": experiment.clients,
         "edges": _edges(experiment),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, field_validator, model_validator
 
 from mpiunlearn.errors import suggestion
 from mpiunlearn.methods.base import Method, Situation
@@ -43,6 +43,11 @@ class UnlearningSettings(MethodChoice):
     fallback: MethodChoice | None = MethodChoice(method="rebuild")
     start: Literal["together", "on_arrival"] = "together"
     purge: bool = False
+
+    @field_validator("fallback", mode="before")
+    @classmethod
+    def _none_in_words(cls, given: Any) -> Any:
+        return canonical(given, [None])
 
 
 class Policy:

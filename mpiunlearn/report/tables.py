@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from html.entities import name2codepoint
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textascii
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"} | {
     c: "\\" + c for c in "&%$#_{}"
 }
+GREEK = ("alpha", "beta", "gamma", "delta", "epsilon", "eta", "theta", "lambda", "mu", "rho", "sigma", "tau")
+LATEX |= {chr(name2codepoint[name]): f"$\\{name}$" for name in GREEK} | {"--": "-{}-{}"}
 
 
 def _moments(audits: Audits) -> Iterable[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]:
@@ -107,7 +110,7 @@ def to_csv(frame: pd.DataFrame) -> str:
 def to_latex(frame: pd.DataFrame) -> str:
     def line(cells: Iterable[str]) -> str:
         return (
-            " & ".join(re.sub(r"\S|\s+", lambda m: LATEX.get(m[0], m[0].strip() or " "), cell) for cell in cells)
+            " & ".join(re.sub(r"--|\S|\s+", lambda m: LATEX.get(m[0], m[0].strip() or " "), cell) for cell in cells)
             + r" \\"
         )
 

@@ -1,5 +1,6 @@
 """Where things lie in a run folder, and how its files are published."""
 
+import contextlib
 import errno
 import json
 import os
@@ -24,7 +25,8 @@ def publish(path: Path, content: bytes | memoryview, durable: bool = False) -> N
                 os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
-        scratch.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            scratch.unlink()
         raise RunError(f"cannot write {path}: {error.strerror}. Files written before it are whole") from error
 
 

@@ -9,6 +9,7 @@ from mpiunlearn.store.status import read_records, read_status
 FACTS = (
     "id",
     "client",
+    "client_name",
     "cause",
     "classes",
     "samples",
@@ -31,8 +32,6 @@ def write_receipts(folder: RunFolder) -> None:
         if request["outcome"] != "served" or not own:
             continue
         receipt = folder.stamp() | {key: request[key] for key in FACTS if key in request}
-        if request["client"] is not None and folder.manifest["data"]["client_names"]:
-            receipt["client_name"] = folder.manifest["data"]["client_names"][request["client"]]
         finished = max(entry["finished"] for entry in own.values())
         receipt["served_at"] = datetime.fromtimestamp(finished, UTC).isoformat(timespec="seconds")
         earlier = read_json(path) if path.exists() else {}

@@ -61,6 +61,8 @@ def read_status(folder: RunFolder, records: dict[int, Record] | None = None) -> 
                 "scripted": False,
             }
             requests.append(row | {"method": None, "outcome": "unserved"} | dict.fromkeys(COSTS, 0))
+    names = dict(enumerate(manifest["data"]["client_names"]))
+    requests = [row | {"client_name": names[row["client"]]} if row["client"] in names else row for row in requests]
     slowest = min(
         (r for client, r in present.items() if client not in absent), key=lambda r: r["clock"], default=witness
     )

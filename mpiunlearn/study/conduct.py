@@ -11,10 +11,13 @@ from mpiunlearn.audit.cells import STUDY_FILE, Cell, audit_cells, failure_file, 
 from mpiunlearn.config import Config
 from mpiunlearn.display import say
 from mpiunlearn.errors import Exit, InputError, RunError
+from mpiunlearn.experiment import Experiment
+from mpiunlearn.launch.opening import refuse_another_experiment
 from mpiunlearn.launch.runner import run_job
 from mpiunlearn.report.page import write_report
 from mpiunlearn.store.folder import RunFolder, publish
 from mpiunlearn.study.design import Design, Task
+from mpiunlearn.traces import TRACES
 
 
 class Stopped(Exception):
@@ -28,8 +31,10 @@ def conduct(design: Design, out: Path, jobs: int, only: int | None) -> Exit:
     if not ours:
         raise InputError(f"--out: {out} exists and is not a study folder; name a new or empty one")
     design.check()
-    write_cells(out, design.name, [cell for task in design.tasks for cell in _cells(task, out)])
     tasks = design.tasks if only is None else [design.tasks[only]]
+    for task in tasks:
+        _refuse_another_study(task, out)
+    write_cells(out, design.name, [cell for task in design.tasks for cell in _cells(task, out)])
     codes = _in_parallel(tasks, out, jobs) if jobs > 1 and len(tasks) > 1 else _in_turn(tasks, out)
     if Exit.STOPPED in codes:
         say("Stopped with a checkpoint; the same command continues.")
@@ -37,6 +42,14 @@ def conduct(design: Design, out: Path, jobs: int, only: int | None) -> Exit:
     if only is None:
         write_report(out)
     return Exit.FAILED if any(codes) else Exit.FINISHED
+
+
+def _refuse_another_study(task: Task, out: Path) -> None:
+    """Before anything is written, or finished cells would turn into failed ones."""
+    training = _as_recorded(task.training, RunFolder(out / task.path(None)))
+    for label, config in ((None, training), *task.branches.items()):
+        if (folder := RunFolder(out / task.path(label))).manifest_file.exists():
+            refuse_another_experiment(Experiment(config), folder)
 
 
 def _cells(task: Task, out: Path) -> list[Cell]:
@@ -87,9 +100,11 @@ def _do_task(task: Task, out: Path) -> Exit:
     title, training = f"{task.setting}, seed {task.seed}", RunFolder(out / task.path(None))
     failures = []
     try:
-        untrained = _attempt(f"{title}: training", _as_recorded(task.training, training), training, None)
+        recorded = _as_recorded(task.training, training)
+        untrained = _attempt(f"{title}: training", recorded, training, None)
         for label, config in task.branches.items():
-            folder, parent = RunFolder(out / task.path(label)), training if task.shares_training(label) else None
+            branches = task.shares_training(label) and not _must_train_again(config, recorded)
+            folder, parent = RunFolder(out / task.path(label)), training if branches else None
             failure = untrained if parent and untrained else _attempt(f"{title}: {label}", config, folder, parent)
             failure_file(folder.path).unlink(missing_ok=True)
             if failure:
@@ -107,6 +122,12 @@ def _as_recorded(config: Config, training: RunFolder) -> Config:
         return config
     record = training.manifest["config"]["traces"]["record"]
     return config.model_copy(update={"traces": config.traces.model_copy(update={"record": record})})
+
+
+def _must_train_again(config: Config, training: Config) -> bool:
+    """A method that was added later may need a trace that the training lacks. A direct run has a branch's bits."""
+    missing = set(Experiment(config).traces) - set(training.traces.record)
+    return config.train == training.train and not all(TRACES[name].history_free for name in missing)
 
 
 def _attempt(title: str, config: Config, folder: RunFolder, parent: RunFolder | None) -> str | None:

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, NonNegativeInt
+from pydantic import ConfigDict, Field, NonNegativeInt, field_validator
 
 from mpiunlearn.audit.cells import CONTROL, FLOOR, TWIN
 from mpiunlearn.checks import check
 from mpiunlearn.config import Config, anchored, read_document, with_overrides
-from mpiunlearn.documents import locate, overridden, read_mapping, validated
+from mpiunlearn.documents import flattened, locate, overridden, read_mapping, validated
 from mpiunlearn.errors import InputError
 from mpiunlearn.experiment import Experiment
+from mpiunlearn.launch.opening import MAY_BRANCH, differing_key
 from mpiunlearn.methods.policy import Policy
 from mpiunlearn.methods.registry import BUILT_IN
 from mpiunlearn.settings import Settings, canonical
@@ -28,6 +29,7 @@ Overrides = dict[str, Any]
 
 
 class StudyFile(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
     base: str | dict[str, Any]
     set: Overrides | None = None
     settings: dict[str, Overrides | None] = {}
@@ -35,6 +37,11 @@ class StudyFile(Settings):
     methods: list[str | dict[str, Any]] = Field(min_length=1)
     seeds: list[NonNegativeInt] = Field(default=[0], min_length=1)
     noise_floor: bool = True
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _dotted(cls, grid: Any) -> Any:
+        return flattened(grid) if isinstance(grid, dict) else grid
 
 
 @dataclass(frozen=True)
@@ -60,12 +67,14 @@ class Design:
     tasks: list[Task]
 
     def check(self) -> None:
-        """Every cell's graph and events, and the first task's data, model and methods."""
+        """Every cell's graph and events, and each setting's data, model and methods with its first seed."""
         for task in self.tasks:
             for label, config in task.branches.items():
                 try:
                     experiment = Experiment(config)
-                    if task is self.tasks[0]:
+                    if task.shares_training(label) and (key := differing_key(task.training, config, MAY_BRANCH)):
+                        raise InputError(f"{key} decides the training that all methods share; vary it under `settings`")
+                    if task.seed == self.tasks[0].seed:
                         check(experiment)
                 except InputError as error:
                     raise InputError(f"{task.setting}, {label}: {error}") from error
@@ -83,22 +92,31 @@ def load_study(name: str, overrides: Overrides) -> Design:
     cells = settings_count * len(study.seeds) * len(study.methods)
     if not 0 < cells <= MOST_CELLS:
         raise InputError(f"{name}: the study has {cells:,} cells; it may have 1 to {MOST_CELLS:,}")
-    if "seed" in {*study.grid, *overrides}:
-        raise InputError(f"{name}: seed: a study lists its `seeds`")
-    varied = {*study.grid, *overrides, *(key for changes in study.settings.values() for key in changes or ())}
-    for key in varied:
-        if key.startswith("unlearning") and key.partition(".")[2].split(".")[0] not in ("start", "fallback"):
-            raise InputError(
-                f"{name}: {key}: methods and their options go under `methods`, each variant with a `label:`"
-            )
+    settings = _settings(study)
+    _refuse_misplaced_keys(study, settings, overrides, name)
     base = read_document(study.base, folder) if isinstance(study.base, str) else _apply({}, study.base, folder)
-    base = _apply(base, study.set or {}, folder)
+    base = with_overrides(_apply(base, study.set or {}, folder), overrides)
     methods, tasks = _methods(study, name), []
-    for setting, changes in _settings(study).items():
+    for setting, changes in settings.items():
         for seed in dict.fromkeys(study.seeds):
-            config = with_overrides(_apply(base, changes, folder), overrides | {"seed": seed})
+            config = _apply(base, changes | {"seed": seed}, folder)
             tasks.append(_task(setting, seed, config, methods, folder, f"{name} ({setting})"))
     return Design(path.stem, tasks)
+
+
+def _refuse_misplaced_keys(study: StudyFile, settings: dict[str, Overrides], overrides: Overrides, where: str) -> None:
+    """Keys that would be overruled in silence."""
+    typed, varied = flattened(overrides), [flattened(changes) for changes in settings.values()]
+    for key in itertools.chain(typed, *varied):
+        if key.startswith("unlearning") and key.partition(".")[2].split(".")[0] not in ("start", "fallback"):
+            raise InputError(
+                f"{where}: {key}: methods and their options go under `methods`, each variant with a `label:`"
+            )
+    if any("seed" in changes for changes in (typed, study.set or {}, *varied)):
+        raise InputError(f"{where}: seed: a study lists its `seeds`")
+    for key in typed:
+        if all(key in changes for changes in varied):
+            raise InputError(f"{where}: {key}: the study varies this key, so change its `grid` or `settings`")
 
 
 def _apply(document: Mapping[str, Any], changes: Overrides, folder: Path) -> dict[str, Any]:
@@ -113,10 +131,14 @@ def _settings(study: StudyFile) -> dict[str, Overrides]:
             point = dict(zip(study.grid, values, strict=True))
             words = [
                 name,
-                *(f"{key}={json.dumps(value, ensure_ascii=False)}".replace('"', "") for key, value in point.items()),
+                *(f"{key}={_in_words(value)}" for key, value in point.items()),
             ]
             settings[", ".join(filter(None, words)) or "base"] = (changes or {}) | point
     return settings
+
+
+def _in_words(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str).replace('"', "")
 
 
 def _methods(study: StudyFile, where: str) -> dict[str, Overrides]:
@@ -130,7 +152,9 @@ def _methods(study: StudyFile, where: str) -> dict[str, Overrides]:
                 f"{where}: methods: each entry is a name, or has `method:` and perhaps `label:` and `set:`"
             )
         options["method"] = canonical(options["method"], BUILT_IN)
-        label = str(label or options["method"])
+        if isinstance(label, bool):
+            raise InputError(f"{where}: methods: YAML reads yes, no, on and off as truth values; quote the label")
+        label = str(options["method"] if label in (None, "") else label)
         if label in methods or (label == TWIN and options["method"] != "retrain"):
             raise InputError(f"{where}: methods: {label!r} is taken; give one entry another `label:`")
         methods[label] = {f"unlearning.{key}": value for key, value in options.items()} | changes
@@ -158,7 +182,7 @@ def _task(
     shared = {
         "rounds": min(event.round for event in base.events),
         "events": [],
-        "unlearning": {"method": "continue"},
+        "unlearning": "continue",
         "traces.record": sorted(needed),
     }
     return Task(setting, seed, validated(Config, with_overrides(document, shared), where), branches)
