@@ -18,6 +18,7 @@ CONFIG = {
     "evaluation": {"every": 100},
     "events": [{"round": 40, "client": 1}],
 }
+SEEDS = 8
 SCHEDULES = {"default": {}, "every step": {"traces.synthetic.every": 1}}
 
 
@@ -34,5 +35,5 @@ def measure(schedule, seed):
 
 
 if __name__ == "__main__":
-    rows = pd.DataFrame(measure(schedule, seed) for seed in range(3) for schedule in SCHEDULES)
+    rows = pd.DataFrame(measure(schedule, seed) for seed in range(SEEDS) for schedule in SCHEDULES)
     print(rows.groupby("schedule").agg(["mean", "std"]).round(1).to_string())

@@ -114,9 +114,16 @@ def test_sga(case):
     )
 
 
-def test_ascent_stops_at_the_loss_ceiling(case):
-    c = case("sga", ascent_rounds=1, recovery_rounds=0, loss_ceiling=0.01)
-    c.ends_with(c.mixed(c.staying))
+def test_ascent_leaves_out_the_samples_at_the_loss_ceiling(case):
+    c = case("sga", ascent_rounds=1, recovery_rounds=0, ascent_lr=0.3, loss_ceiling=1.1)
+    x, y = c.data[LEAVER]
+
+    def ascended(w):
+        below = -np.log(softmax(x @ w.T, axis=1)[np.arange(len(y)), y]) < 1.1
+        assert 0 < below.sum() < len(y)
+        return w + 0.3 * below.mean() * gradient(w, x[below], y[below])
+
+    c.ends_with(c.mixed({i: ascended(w) for i, w in c.staying.items()}))
 
 
 @pytest.mark.parametrize(("radius", "threshold", "steps"), [(None, 100, 2), (0.05, 100, 2), (None, 1e-9, 1)])

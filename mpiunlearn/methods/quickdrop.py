@@ -3,11 +3,14 @@
 All ascend on the leaver's synthetic set, then recover on their own, and mix throughout.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import ClassVar
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional as F
 
 from mpiunlearn.learning.network import SGD
 from mpiunlearn.learning.samples import Samples
@@ -42,9 +45,14 @@ class QuickDrop(Method):
         optimiser = SGD(network.parameters, -options.ascent_lr)
         batches = self.forget_set(turn).forever(turn.client.train.batch_size, turn.rng)
         for batch in islice(batches, options.ascent_steps or _steps_of_a_round(turn)):
-            loss, gradient = network.gradient(batch.x, batch.y)
-            # Cross-entropy has no maximum, so unchecked ascent ends by wrecking the model.
-            optimiser.step(gradient * (loss < options.loss_ceiling) if options.loss_ceiling else gradient)
+            optimiser.step(network.gradient(batch.x, batch.y, self._bounded_loss)[1])
+
+    def _bounded_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Cross-entropy has no maximum, so unchecked ascent wrecks the model.
+
+        The ceiling holds for each sample: a few would lift a batch's mean to it before the rest had moved.
+        """
+        return F.cross_entropy(logits, labels, reduction="none").clamp(max=self.options.loss_ceiling or math.inf).mean()
 
     def recover(self, turn: Turn) -> None:
         steps = self.options.recovery_steps or _steps_of_a_round(turn)
