@@ -19,6 +19,7 @@ settings:
   cifar10-complete: {<<: *cifar, graph: {kind: complete, clients: 10}}
 methods:
   - quickdrop
+  - {method: quickdrop, label: quickdrop with ceiling, loss_ceiling: 5}
   - {method: sga, loss_ceiling: null}
   - rebuild
 noise_floor: false
