@@ -22,7 +22,8 @@ class EWC(Method):
     needs_leaver = True
 
     class Options(Settings):
-        steps: PositiveInt = 30
+        # A converged model's gradient is tiny, so the ascent takes long to start. The ceiling ends it.
+        steps: PositiveInt = 300
         lr: PositiveFloat = 0.02
         strength: NonNegativeFloat = 10.0
         clip: PositiveFloat = 5.0
