@@ -117,10 +117,11 @@ def dinu_churn(out):
     scaled = {"data.root": "$DATA", "data.train_size": 8000, "model.width": 16, "traces.synthetic.every": 16}
     scaled |= {"train": {"lr": 0.1, "batch_size": 32, "augment": False, "by_class": False}}
     scaled |= {"evaluation": {"every": 2, "samples": 300}, "failures.timeout": 8}
-    run = mpiunlearn.run("dinu-churn", out / "churn", scaled)
-    print(run.requests[["client", "method", "fallback", "outcome"]].to_string())
-    print(pd.DataFrame(run.status["clients"]).query("state == 'active'").test_accuracy.describe().to_string())
-    client_curves(run.metrics).savefig(out / "dinu-churn.png", dpi=DPI)
+    for name, ceiling in (("churn", None), ("churn-ceiling", 5)):
+        run = mpiunlearn.run("dinu-churn", out / name, scaled | {"unlearning.loss_ceiling": ceiling})
+        print(run.requests[["client", "method", "fallback", "outcome"]].to_string())
+        print(pd.DataFrame(run.status["clients"]).query("state == 'active'").test_accuracy.describe().to_string())
+        client_curves(run.metrics).savefig(out / f"dinu-{name}.png", dpi=DPI)
 
 
 def nguyen(out):
