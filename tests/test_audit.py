@@ -95,7 +95,7 @@ def test_fid_is_named_with_its_network(study):
 
 def test_fid_grows_with_the_difference(digits):
     real = digits["x_train"][:, None] / 255
-    same, dimmed, inverted = (fid(features(), real, other) for other in (real, real * 0.8, 1 - real))
+    inverted, dimmed, same = fid(features(), real, 1 - real, real * 0.8, real)
     assert same == pytest.approx(0, abs=1e-5)
     assert same < dimmed < inverted
 

@@ -60,12 +60,21 @@ class _Features(nn.Module):
 
 
 @torch.no_grad()
-def fid(features: nn.Module, real: np.ndarray, synthetic: np.ndarray) -> float:
-    """Both sets are N x C x H x W, with white at 1."""
+def fid(features: nn.Module, real: np.ndarray, *others: np.ndarray) -> list[float]:
+    """Each other set's distance from the real one. All are N x C x H x W, with white at 1."""
     from torchmetrics.image.fid import FrechetInceptionDistance
 
-    metric = FrechetInceptionDistance(features, normalize=True, input_img_size=(3, real.shape[2], real.shape[3]))
-    for images, is_real in ((real, True), (synthetic, False)):
+    size = (3, real.shape[2], real.shape[3])
+    metric = FrechetInceptionDistance(features, reset_real_features=False, normalize=True, input_img_size=size)
+
+    def embed(images: np.ndarray, is_real: bool) -> None:
         for batch in torch.from_numpy(images).float().clamp(0, 1).split(BATCH):
             metric.update(batch[:, :3] if batch.shape[1] >= 3 else batch[:, :1].expand(-1, 3, -1, -1), is_real)
-    return float(metric.compute())
+
+    embed(real, True)
+    distances = []
+    for images in others:
+        embed(images, False)
+        distances.append(float(metric.compute()))
+        metric.reset()
+    return distances

@@ -8,6 +8,7 @@ import torch
 
 from mpiunlearn.audit.fid import FeatureNetwork, fid
 from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.display import say
 from mpiunlearn.learning.processor import choose_device
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.methods.rebuild import Rebuild, fit
@@ -78,8 +79,8 @@ def assess(folder: RunFolder, name: str, features: FeatureNetwork | None) -> Qua
             "held_out_distance": float(torch.cat(held_out).median()),
         }
     if features and pool.x.dim() == 4 and len(pool) > 1 and str(features) not in figures["fid"]:
-        network = features.build()
-        real_images, *others = (scaling.undo(s.draw(MOST_FID_IMAGES, rng).x.numpy()) for s in (test, pool, subset))
-        figures["fid"][str(features)] = [fid(network, real_images, images) for images in others]
+        say(f"Measuring the {name} sets' FID with {features}; on a CPU this takes minutes.")
+        images = (scaling.undo(s.draw(MOST_FID_IMAGES, rng).x.numpy()) for s in (test, pool, subset))
+        figures["fid"][str(features)] = fid(features.build(), *images)
     write_json(cache, figures)
     return Quality(figures, scaling.undo(pool.x.numpy()), scaling.undo(torch.cat(nearest).numpy()), pool.labels)
