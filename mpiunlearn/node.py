@@ -150,8 +150,8 @@ class Node:
         due = last and (last.index + 1 if last.phase else step.round) % self.config.evaluation.every == 0
         phase_over = last and last.phase and last.index + 1 == last.phase.rounds
         worked = last and last.kind != "idle"
-        measured = self.recorder.has_measured(tick, self.evaluator.sets)
-        if not measured and (milestone or phase_over or (due and worked)) and self._was_here(tick):
+        unmeasured = self.recorder.has_to_measure(tick, self.evaluator.sets)
+        if unmeasured and (milestone or phase_over or (due and worked)) and self._was_here(tick):
             with self.worker.meter("evaluate"), GLOBAL_GENERATOR:
                 values = self.evaluator.measure(self.worker.learner)
             self.recorder.evaluated(tick, step.round, last.label if last else "train", values)

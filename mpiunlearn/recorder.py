@@ -32,6 +32,7 @@ class Recorder:
         self._book = RequestBook(experiment, self.me)
         self._latest: dict[str, float] = {}
         self._latest_tick: int | None = None
+        self._away_at: int | None = None
         self._process = liveness.this_process()
         self.control_seconds = 0.0
         self._published = self._flushed = 0.0
@@ -46,6 +47,7 @@ class Recorder:
         if self.resumed_at is None:
             return Memory()
         if self.me not in checkpoints.clients_at(self.folder, self.resumed_at):
+            self._away_at = self.resumed_at
             departed = self.folder.manifest["departed"].get(str(self.me), {})
             self._latest, self._book.entries = departed.get("latest", {}), departed.get("requests", {})
             return checkpoints.common_memory(self.folder, self.resumed_at)
@@ -67,8 +69,9 @@ class Recorder:
         self._metrics.add(tick, round, phase, {name: value for name, value in values.items() if name not in known})
         self._latest, self._latest_tick = values, tick
 
-    def has_measured(self, tick: int, names: Iterable[str]) -> bool:
-        return tick == self._latest_tick and set(names) <= self._latest.keys()
+    def has_to_measure(self, tick: int, names: Iterable[str]) -> bool:
+        # A client that had gone before a resume has no model to measure.
+        return tick != self._away_at and (tick != self._latest_tick or not set(names) <= self._latest.keys())
 
     def contributed(self, step: Step, trace: Arrays) -> None:
         self._book.note(step, sketch_sha256=trace_digest(trace), sketch_size=len(trace.get("y", ())))

@@ -32,6 +32,7 @@ def test_resume_in_mid_phase_and_a_second_request(run, tmp_path, method, mixing)
     start, end = whole.requests.loc[0, ["start_tick", "end_tick"]]
     resumed = run(config, out=cut_back(whole, (start + end) // 2, tmp_path / "cut"))
     assert hashes(resumed) == hashes(whole)
+    pd.testing.assert_frame_equal(figures(resumed), figures(whole))
     assert resumed.requests.samples_processed[1] == whole.requests.samples_processed[1]
 
 
@@ -44,6 +45,7 @@ def test_resume_at_any_tick_of_a_crash_a_forget_and_a_rejoin(run, tmp_path, star
     for tick in range(2, whole.status["tick"], 2):
         resumed = run(config, out=cut_back(whole, tick, tmp_path / f"cut-{tick}"))
         assert hashes(resumed) == hashes(whole), tick
+        pd.testing.assert_frame_equal(figures(resumed), figures(whole))
         assert resumed.requests.outcome.tolist() == ["served", "served"]
 
 
@@ -94,7 +96,9 @@ def test_a_branch_equals_a_direct_run(run, method):
 
 def test_more_rounds_continue_a_finished_run(run):
     short = run(events=[leave(4, 1)])
-    assert hashes(run(events=[leave(4, 1)], rounds=7, out=short.path)) == hashes(run(events=[leave(4, 1)], rounds=7))
+    longer = run(events=[leave(4, 1)], rounds=7, out=short.path)
+    assert hashes(longer) == hashes(run(events=[leave(4, 1)], rounds=7))
+    assert longer.metrics.query("client == 1").tick.max() == 4
 
 
 def test_more_rounds_after_a_crash_in_the_last_one(run):
