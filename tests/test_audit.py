@@ -8,6 +8,7 @@ from support import command, cut_back, features, leave
 
 from mpiunlearn.audit import scores
 from mpiunlearn.audit.cells import FLOOR, audit_cells, read_cells
+from mpiunlearn.audit.costs import rounds_until_held
 from mpiunlearn.audit.fid import fid
 from mpiunlearn.audit.verdict import judge
 from mpiunlearn.config import with_overrides
@@ -59,6 +60,13 @@ def test_a_returning_leaver_teaches_the_backdoor_again(audits):
         moments["later"]["overall"]["backdoor_success"] < 0.1 < 0.8 < moments["returned"]["overall"]["backdoor_success"]
     )
     assert 1 <= audits["retrain"]["costs"]["relearning_rounds"] <= 12
+
+
+def test_a_spike_is_not_relearning():
+    curve = pd.Series([1, 1, 1, 0.99, 0, 0.98, 0.5, 0.95, 0.96, 0.97, 0.8], index=range(8, 19))
+    assert rounds_until_held(curve, 0.9, since=10) == 5
+    assert rounds_until_held(curve, 0.96, since=10) is None
+    assert rounds_until_held(curve.loc[:15], 0.9, since=10) == 5
 
 
 def test_a_backdoor_that_comes_back_or_never_held_is_said_so():

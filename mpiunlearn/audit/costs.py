@@ -8,7 +8,7 @@ from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.status import COSTS, Record
 
-RELEARNT = 0.9
+RELEARNT, IN_A_ROW = 0.9, 3
 
 
 def costs_of(experiment: Experiment, folder: RunFolder, metrics: pd.DataFrame, row: Record) -> dict[str, float | None]:
@@ -39,5 +39,11 @@ def rounds_to_relearn(run: Run, row: Record) -> int | None:
     success = metrics[metrics.metric == "backdoor_success"].groupby("tick").value.mean()
     if returns.empty or row["first_tick"] not in success:
         return None
-    back = success[(success.index > returns.tick.min()) & (success >= RELEARNT * success[row["first_tick"]])]
-    return int(back.index[0] - returns.tick.min()) if len(back) else None
+    return rounds_until_held(success, RELEARNT * success[row["first_tick"]], returns.tick.min())
+
+
+def rounds_until_held(curve: pd.Series, level: float, since: int) -> int | None:
+    """One high value is not enough: a leaver's first update can wreck the model into always giving the target."""
+    lowest_ahead = curve[curve.index > since][::-1].rolling(IN_A_ROW, min_periods=1).min()
+    held = lowest_ahead.index[lowest_ahead >= level]
+    return int(held.min() - since) if len(held) else None
