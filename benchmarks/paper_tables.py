@@ -63,17 +63,19 @@ def dinu(out):
     print(frame.groupby(["setting", "method"], sort=False)[columns].agg(mean_and_deviation).to_string())
     figure = Figure(figsize=(8, 2.8), layout="constrained")
     panels = dict(zip(("mnist", "cifar10"), figure.subplots(1, 2), strict=True))
-    for path in [out / "dinu/runs/base/seed-0/quickdrop", *sorted(out.glob("dinu-more/runs/*/seed-0/quickdrop"))]:
+    for path in sorted(out.glob("dinu*/runs/*/seed-0/quickdrop*")):
         data, _, graph = path.parts[-3].replace("base", "mnist-3-regular").partition("-")
         run = mpiunlearn.open_run(path)
         curve = accuracy_curve(run)
         curve.index -= run.requests.start_tick[0]
-        panels[data].plot(curve.loc[-10:], marker=".", label=graph, color=f"C{GRAPHS.index(graph)}")
+        style, label = (":", None) if path.name == "quickdrop" else (".-", graph)
+        panels[data].plot(curve.loc[-10:], style, label=label, color=f"C{GRAPHS.index(graph)}")
     for axes, title in zip(panels.values(), ("MNIST", "CIFAR-10"), strict=True):
         axes.axvspan(0, 2, color="#f0e442", alpha=0.3, lw=0, label="ascent")
         axes.axvspan(2, 5, color="#cc79a7", alpha=0.3, lw=0, label="recovery")
         axes.set(title=title, xlabel="rounds since the request", ylabel="test accuracy, %", ylim=(0, None))
-    figure.legend(*panels["mnist"].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    panels["cifar10"].plot([], "k:", label="no ceiling")
+    figure.legend(*panels["cifar10"].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(out / "dinu-graphs.png", dpi=DPI)
 
 
