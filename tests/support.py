@@ -47,14 +47,14 @@ def finish(process, seconds=180):
 
 
 def status_when(out, reached, seconds=120):
-    deadline = time.monotonic() + seconds
+    deadline, status = time.monotonic() + seconds, None
     while time.monotonic() < deadline:
         if (out / "run.json").exists():
             status = read_status(RunFolder(out))
             if all(client["pid"] for client in status["clients"]) and reached(status):
                 return status
         time.sleep(0.05)
-    raise TimeoutError(out)
+    raise TimeoutError(out, status)
 
 
 def hashes(run):

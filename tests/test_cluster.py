@@ -53,7 +53,8 @@ def test_a_requeued_job_resumes_and_finishes(run, config_file, tmp_path, kind):
         reached = status_when(out, lambda s, last=reached: s["state"] == "running" and s["round"] > last + 20)["round"]
         shell(*interruption, job)
         job_when(job, "PENDING")
-        shell("scontrol", "update", f"job={job}", "StartTime=now")
+        # SLURM would wait two minutes. It refuses a start in the very second in which it revoked the last one.
+        shell("scontrol", "update", f"job={job}", "StartTime=now+2")
     facts = job_when(job, "COMPLETED", "FAILED")
     assert (facts["ExitCode"], facts["Restarts"]) == ("0:0", "2")
     assert json.loads((out / "run.json").read_text())["resume_tick"] >= 40
