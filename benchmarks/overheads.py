@@ -84,10 +84,20 @@ def waiting(root):
     print(f"a waiting rank uses {spread(shares[2:], '.1%')} of a core")
 
 
-def scaling(root):
-    for clients in (8, 48):
-        seconds, samples = watch(root / f"ranks-{clients}", clients, 512, 5)
-        print(f"{clients} ranks: {spread(seconds.sum(axis='columns'))} s and {private_memory(samples):.0f} MB a rank")
+def scaling(root, repeats=7):
+    # The sizes take turns, since a machine's speed drifts by more than they differ.
+    seconds, memory = {8: [], 48: []}, {8: [], 48: []}
+    for repeat in range(repeats):
+        for clients in seconds:
+            spent, samples = watch(root / f"ranks-{clients}-{repeat}", clients, 512, 5)
+            seconds[clients].append(spent.sum(axis="columns").median())
+            memory[clients].append(private_memory(samples))
+        print(f"repeat {repeat + 1} of {repeats} done", flush=True)
+    for clients in seconds:
+        print(f"{clients} ranks: {spread(seconds[clients])} s and {spread(memory[clients], '.0f')} MB a rank")
+    for name, values in (("processor time", seconds), ("private memory", memory)):
+        growth = [many / few - 1 for few, many in zip(*values.values(), strict=True)]
+        print(f"{name} per rank grows by {spread(growth, '.0%')}")
 
 
 def memory_over_time(root):
@@ -98,7 +108,7 @@ def memory_over_time(root):
 
 
 def commands(root):
-    for words in (["--help"], ["status", root / "ranks-48"]):
+    for words in (["--help"], ["status", root / "ranks-48-0"]):
         seconds = [
             timed(lambda w=words: subprocess.run([*COMMAND, *w], capture_output=True, check=True)) for _ in range(7)
         ]
