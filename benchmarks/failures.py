@@ -22,7 +22,7 @@ from mpiunlearn.store.status import read_status
 LEAVER, TIMEOUT = 7, 3
 # One step a round on a 1 MB model keeps the ranks in an exchange for much of the time.
 CONFIG = {
-    "rounds": 60,
+    "rounds": 150,
     "data": {"train_size": 800, "partition": {"kind": "iid"}},
     "graph": {"clients": 8, "degree": 3},
     "model": {"name": "mlp", "width": 256},
@@ -96,6 +96,8 @@ def lose_whole_job(out, trial, references={}):  # noqa: B006 (one reference run 
         whole = out.with_name(f"whole-{trial}")
         references[trial % 2] = finish(start(whole, overrides), whole)[1]
     job = start(out, overrides)
+    # Before the first checkpoint, a resume is only a fresh start.
+    wait_for(job, out, lambda status: status["round"] > CONFIG["checkpoints"]["every"])
     wait_for_random_moment(job, out, random.Random(trial), unlearning=trial % 3 == 0)
     processes = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
     for process in processes:
@@ -105,7 +107,8 @@ def lose_whole_job(out, trial, references={}):  # noqa: B006 (one reference run 
     time.sleep(0.5)
     code, status = finish(start(out, overrides), out)
     ours, theirs = ([c["weights_sha256"] for c in s["clients"][:LEAVER]] for s in (status, references[trial % 2]))
-    return code == 0 and ours == theirs, f"resumed at tick {RunFolder(out).manifest['resume_tick']}: exit {code}"
+    tick = RunFolder(out).manifest["resume_tick"]
+    return code == 0 and ours == theirs and tick is not None, f"resumed at tick {tick}: exit {code}"
 
 
 def main(how, trials="20"):
