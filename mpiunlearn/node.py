@@ -169,7 +169,9 @@ class Node:
             with self.courier.peer() as peer:
                 if peer.mode is not Mode.ACTIVE:
                     return
-                if self.view.survivors(self.view.timeline.holders(self.view.tick)) <= saved:
+                # Once pruned from beyond a cut link, this checkpoint will never be whole.
+                pruned = self._saved == self.view.tick and self.me not in saved
+                if pruned or self.view.survivors(self.view.timeline.holders(self.view.tick)) <= saved:
                     peer.say_goodbye(stopped=True)
 
     def _was_here(self, tick: int) -> bool:

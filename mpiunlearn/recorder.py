@@ -131,6 +131,9 @@ class Recorder:
             holders = self._view.timeline.holders(memory.tick)
             pristine = not memory.notices and not self._view.timeline.begun(memory.tick - 1)
         with self.worker.meter("store"):
+            # Marked first, so that nobody prunes it while it is being written.
+            if milestone:
+                checkpoints.mark_milestone(self.folder, memory.tick)
             if write:
                 self._metrics.flush()
                 arrays, worker = self.worker.state(unlearning=step.attempt is not None)
@@ -138,8 +141,6 @@ class Recorder:
                 facts |= {"worker": worker, "requests": self._book.entries}
                 facts |= {"latest": self._latest, "latest_tick": self._latest_tick}
                 checkpoints.write(self.folder, self.me, Checkpoint(arrays, facts, memory), self._stamp)
-            if milestone:
-                checkpoints.mark_milestone(self.folder, memory.tick)
             self._tidy()
 
     def who_has_saved(self, tick: int) -> set[int]:

@@ -112,10 +112,14 @@ def test_when_the_link_is_cut_each_side_forgets_the_other(config_file, tmp_path,
     job = spawn("run", config_file(PACED), "--out", out, launcher=two_hosts)
     status_when(out, lambda status: status["round"] > 0)
     shell("ip", "-n", "host0", "link", "set", "wire", "down")
-    finish(job)
+    # One side falls behind, so the other prunes the ticks that it is writing.
+    clients = status_when(out, lambda status: status["requests"])["clients"]
+    for number in (signal.SIGSTOP, signal.SIGCONT):
+        for client in clients[:2]:
+            os.kill(client["pid"], number)
+        time.sleep(1)
+    _, output = finish(job)
     for client, others in ((0, {2, 3}), (3, {0, 1})):
         record = json.loads((out / f"clients/client-{client:04}.json").read_text())
-        assert (record["state"], {r["client"] for r in record["requests"] if r["outcome"] == "served"}) == (
-            "finished",
-            others,
-        )
+        served = {r["client"] for r in record["requests"] if r["outcome"] == "served"}
+        assert (record["state"], served) == ("finished", others), output

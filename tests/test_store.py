@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from support import ROOT, command, hashes, leave, stored
+from support import PACED, ROOT, command, hashes, leave, stored
 
 import mpiunlearn
 from mpiunlearn.payloads import digest
@@ -72,6 +73,41 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run, tmp_path, monkeypatch
         run(config, out=tmp_path / "out")
     assert checkpoints.latest_whole(RunFolder(tmp_path / "out")) == 4
     assert hashes(run(config, out=tmp_path / "out")) == hashes(run(config))
+
+
+def prune_under_writers(monkeypatch, doomed):
+    """Delete a checkpoint while it is being written, as clients that have gone on without the writer do."""
+    replace = Path.replace
+
+    def pruned_first(scratch, target):
+        if doomed(target):
+            shutil.rmtree(target.parent, ignore_errors=True)
+        return replace(scratch, target)
+
+    monkeypatch.setattr(Path, "replace", pruned_first)
+
+
+def test_a_checkpoint_pruned_under_its_writer_does_not_end_the_run(run, monkeypatch):
+    config = {"checkpoints": {"every": 1, "keep": 99}}
+    undisturbed = run(config)
+    prune_under_writers(monkeypatch, lambda path: path.parent.name == "tick-000002")
+    result = run(config)
+    assert hashes(result) == hashes(undisturbed)
+    assert checkpoints.clients_at(RunFolder(result.path), 2) == []
+
+
+def test_a_stop_does_not_wait_for_a_checkpoint_that_was_pruned(config_file, tmp_path, monkeypatch):
+    folder = RunFolder(tmp_path / "out")
+    control = Control(folder)
+
+    def doomed(path):
+        if path.parent.name == "tick-000003":
+            control.request_stop()
+        return path.parent.name.startswith("tick-") and path.parent.name > "tick-000003"
+
+    prune_under_writers(monkeypatch, doomed)
+    assert command("run", config_file(PACED, transport="memory"), "--out", folder.path).exit_code == 75
+    assert checkpoints.latest_whole(folder) == 3
 
 
 def test_a_forget_that_came_too_late_is_recorded(run):

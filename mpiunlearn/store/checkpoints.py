@@ -1,17 +1,20 @@
 """One file per client and tick. A tick is whole when every client that it needs has written its file."""
 
+import glob
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mpiunlearn.errors import RunError
 from mpiunlearn.protocol.ledger import Ledger, Notice
 from mpiunlearn.protocol.membership import Cached, Memory
 from mpiunlearn.store import hdf5
-from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.folder import RunFolder, publish
 
 MILESTONE = "milestone"
 
@@ -36,7 +39,19 @@ def ticks(folder: RunFolder) -> list[int]:
 
 
 def clients_at(folder: RunFolder, tick: int) -> list[int]:
-    return sorted(int(path.stem[7:]) for path in directory(folder, tick).glob("client-*.h5"))
+    # Unlike Path.glob, this does not raise if the folder is pruned meanwhile.
+    return sorted(int(name[7:-3]) for name in glob.glob("client-*.h5", root_dir=directory(folder, tick)))
+
+
+@contextmanager
+def _unless_pruned() -> Iterator[None]:
+    """Those who take a frozen or cut-off client for dead go on, and may prune the tick that it is writing."""
+    try:
+        yield
+    except RunError as error:
+        # mkdir raises FileExistsError for a folder that goes just after it was found.
+        if not isinstance(error.__cause__, FileNotFoundError | FileExistsError):
+            raise
 
 
 def write(folder: RunFolder, client: int, checkpoint: Checkpoint, stamp: Mapping[str, Any]) -> None:
@@ -52,7 +67,8 @@ def write(folder: RunFolder, client: int, checkpoint: Checkpoint, stamp: Mapping
     }
     arrays = checkpoint.arrays | {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items() if blob}
     attributes = {**stamp, **checkpoint.facts, "tick": memory.tick, "protocol": protocol}
-    hdf5.write(_path(folder, memory.tick, client), arrays, attributes)
+    with _unless_pruned():
+        hdf5.write(_path(folder, memory.tick, client), arrays, attributes)
 
 
 def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) -> Checkpoint:
@@ -101,8 +117,8 @@ def latest_whole(folder: RunFolder) -> int | None:
 
 
 def mark_milestone(folder: RunFolder, tick: int) -> None:
-    if directory(folder, tick).is_dir():
-        (directory(folder, tick) / MILESTONE).touch()
+    with _unless_pruned():
+        publish(directory(folder, tick) / MILESTONE, b"")
 
 
 def prune(folder: RunFolder, holders: Callable[[int], frozenset[int]], keep: int, purge_before: int) -> None:
