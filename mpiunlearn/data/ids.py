@@ -4,6 +4,9 @@ import csv
 import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.columns import plain
@@ -11,6 +14,16 @@ from mpiunlearn.data.names import listed
 
 # Ids are text. YAML reads 007 as 7, so a whole number stands for the id that has this value.
 RecordId = int | str
+
+
+def _as_written(name: Any) -> Any:
+    if type(name) not in (int, str):
+        raise ValueError(f"YAML has read an id as {name}; put it in quotes")
+    return name.strip() if isinstance(name, str) else name
+
+
+WrittenId = Annotated[RecordId, BeforeValidator(_as_written)]
+"""An id in a config."""
 
 
 def matching(asked: Iterable[RecordId], held: Iterable[str]) -> list[str]:

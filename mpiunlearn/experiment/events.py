@@ -1,23 +1,17 @@
 """The `events` section: who joins, leaves, crashes, returns or forgets, and when."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, NonNegativeInt, model_validator
+from pydantic import NonNegativeInt, model_validator
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.settings import ClassName, Settings
-from mpiunlearn.data.ids import RecordId
+from mpiunlearn.data.ids import WrittenId
 from mpiunlearn.data.names import ClientName, client_number
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Event
 
 DEPARTURES = ("leave", "crash", "kill")
-
-
-def _as_written(name: Any) -> Any:
-    if type(name) not in (int, str):
-        raise ValueError(f"YAML has read an id as {name}; put it in quotes")
-    return name.strip() if isinstance(name, str) else name
 
 
 class EventSettings(Settings):
@@ -32,7 +26,7 @@ class EventSettings(Settings):
     """The classes to forget."""
     samples: list[NonNegativeInt] = []
     """The samples to forget, by their positions in the client's shard, from 0."""
-    ids: list[Annotated[RecordId, BeforeValidator(_as_written)]] = []
+    ids: list[WrittenId] = []
     """The records to forget, by their values under `data.id`."""
 
     @model_validator(mode="after")

@@ -24,7 +24,7 @@ from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.store import checkpoints, metrics, releases
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.damage import resume_point
-from mpiunlearn.store.folder import FORMAT_VERSION, PACKED_VERSION, Parent, RunFolder, publish, write_json
+from mpiunlearn.store.folder import FORMAT_VERSION, Parent, RunFolder, publish, write_json
 from mpiunlearn.store.receipts import drop_receipts_after, read_receipts
 from mpiunlearn.store.records import MEASURES, ClientStatus, News, RequestStatus, Status
 from mpiunlearn.store.requests import event_on_record, on_record, purges
@@ -172,9 +172,7 @@ def _lay_out(
     drop_receipts_after(folder, tick or 0)
     config = experiment.config.plain()
     manifest = {
-        "format_version": PACKED_VERSION
-        if config["ranks"]
-        else (source.manifest["format_version"] if source else FORMAT_VERSION),
+        "format_version": FORMAT_VERSION,
         "versions": {name: version(name) for name in ("mpiunlearn", "torch", "numpy", "h5py")}
         | {"python": platform.python_version()},
         "path": str(folder.path),

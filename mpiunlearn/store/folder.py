@@ -13,9 +13,7 @@ from typing import Any, TypeVar
 
 from mpiunlearn.common.errors import InputError, RunError
 
-FORMAT_VERSION = 1
-PACKED_VERSION = 2
-"""Of the files that hold all the clients of a rank, and of the `run.json` of a folder that has any."""
+FORMAT_VERSION = 3
 Result = TypeVar("Result")
 DESCRIPTORS = Path("/proc/self/fd")
 
@@ -61,8 +59,8 @@ def read_json(path: Path) -> Any:
 
 
 def check_version(version: Any, path: Path) -> None:
-    if version not in (FORMAT_VERSION, PACKED_VERSION):
-        raise InputError(f"{path} has format version {version}; this mpiunlearn reads up to {PACKED_VERSION}")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{path} has format version {version}; this mpiunlearn reads up to {FORMAT_VERSION}")
 
 
 class _Place:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.store import hdf5
-from mpiunlearn.store.folder import PACKED_VERSION, RunFolder
+from mpiunlearn.store.folder import RunFolder
 
 TICKS_PER_FILE = 64
 MOST_ROWS = 200_000
@@ -84,7 +84,7 @@ class RankMetrics:
             first = min(rows["tick"].min() for rows in tables.values() if len(rows))
             tables |= {f"{table}_clients": np.array(clients, np.int32) for table, clients in self._clients.items()}
             path = self._folder.metrics / f"rank-{self._rank:04}.{first:07}.{time.time_ns()}.h5"
-            hdf5.write(path, tables, self._folder.stamp(format_version=PACKED_VERSION, units=UNITS), compress=True)
+            hdf5.write(path, tables, self._folder.stamp(units=UNITS), compress=True)
             self._rows, self._clients = {table: [] for table in TABLES}, {table: [] for table in TABLES}
 
 

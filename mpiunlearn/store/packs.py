@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from mpiunlearn.store import hdf5
-from mpiunlearn.store.folder import PACKED_VERSION, identity
+from mpiunlearn.store.folder import identity
 
 Entry = tuple[hdf5.Arrays, dict[str, Any]]
 """What would be the arrays and attributes of a client's own file."""
@@ -43,7 +43,7 @@ def write(path: Path, entries: Mapping[int, Entry], stamp: Mapping[str, Any]) ->
     stored["weights"] = np.stack([weights for _, weights in rows.values()])
     document = {"holders": list(holders.values()), "clients": dict(zip(clients, facts, strict=True))}
     stored["facts"] = np.frombuffer(msgspec.json.encode(document), np.uint8)
-    hdf5.write(path, stored, {**stamp, "format_version": PACKED_VERSION})
+    hdf5.write(path, stored, stamp)
 
 
 def contents(path: Path) -> dict[int, dict[str, Any]]:

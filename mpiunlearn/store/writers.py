@@ -9,7 +9,7 @@ import msgspec
 
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
-from mpiunlearn.store.folder import PACKED_VERSION, RunFolder, publish, write_json
+from mpiunlearn.store.folder import RunFolder, publish, write_json
 from mpiunlearn.store.metrics import ClientMetrics, RankMetrics
 from mpiunlearn.store.records import ClientRecord
 
@@ -133,7 +133,7 @@ class RankFiles:
 
     def flush(self) -> None:
         if self._dirty:
-            document: dict[str, Any] = self._folder.stamp(format_version=PACKED_VERSION)
+            document: dict[str, Any] = self._folder.stamp()
             document["clients"] = list(self._records.values())
             publish(self._folder.rank_file(self._rank), msgspec.json.encode(document))
             self._published, self._dirty = time.monotonic(), False

@@ -13,6 +13,7 @@ import click
 
 from mpiunlearn.common.errors import Exit, InputError, RunError
 from mpiunlearn.store.folder import Parent, RunFolder
+from mpiunlearn.terminal import model_commands
 
 
 class _Commands(click.Group):
@@ -265,30 +266,8 @@ def verify(folder: RunFolder, with_data: bool) -> None:
     sys.exit(Exit.FINISHED if holds else Exit.FAILED)
 
 
-@main.command()
-@folder_argument
-@click.option("--to", "target", required=True, type=Path, metavar="PATH", help="The file or folder to write.")
-@click.option("--client", metavar="NAME", help="This client's model, not the average one.")
-def export(folder: RunFolder, target: Path, client: str | None) -> None:
-    """Write a run's model, for use elsewhere.
-
-    The file is safetensors, with the preprocessing and the class names in its metadata. A pretrained model becomes a
-    folder that transformers loads, unless PATH ends in .safetensors.
-
-    \b
-    mpiunlearn export runs/demo --to model.safetensors
-    """
-    from mpiunlearn.data.names import client_number
-    from mpiunlearn.results.export import export_model
-    from mpiunlearn.store.status import read_status
-
-    names, clients = folder.manifest["data"]["client_names"], folder.manifest["clients"]
-    number = None if client is None else client_number(names, clients, client, "--client")
-    export_model(folder, number, target.expanduser())
-    for request in read_status(folder).requests:
-        if request.outcome != "served":
-            click.echo(f"warning: this model has not forgotten {request.in_words}", err=True)
-    click.echo(f"Wrote {target}")
+for command in model_commands.COMMANDS:
+    main.add_command(command)
 
 
 @main.command()

@@ -24,7 +24,7 @@ def figures(run):
 def test_shared_files_hold_what_the_clients_own_would(run):
     apart, packed = run(STORY), run(STORY, ranks=1)
     assert not list(packed.path.rglob("client-*"))
-    assert (packed.status["format_version"], hashes(packed)) == (2, hashes(apart))
+    assert (packed.status["format_version"], hashes(packed)) == (3, hashes(apart))
     pd.testing.assert_frame_equal(figures(packed), figures(apart))
     assert packed.events.event.value_counts().equals(apart.events.event.value_counts())
     for tick in (1, 3, 9, None):

@@ -41,10 +41,10 @@ def test_every_file_describes_itself_and_opens_with_plain_h5py(run):
     result = run(events=[leave(2, 1)], backdoor={"client": 1})
     for path in result.path.rglob("*.h5"):
         with h5py.File(path) as file:
-            assert (file.attrs["format_version"], file.attrs["seed"]) == (1, 0)
+            assert (file.attrs["format_version"], file.attrs["seed"]) == (3, 0)
             assert "torch" in json.loads(file.attrs["versions"])
             assert "units" in file.attrs or file["weights"].dtype == np.float32
-    assert all(json.loads(path.read_text())["format_version"] == 1 for path in result.path.rglob("*.json"))
+    assert all(json.loads(path.read_text())["format_version"] == 3 for path in result.path.rglob("*.json"))
     wanted = {"loss", "test_accuracy", "forget_accuracy", "backdoor_success", "samples_processed", "bytes_sent"}
     wanted |= {f"seconds_{name}" for name in ("train", "distil", "exchange", "evaluate", "unlearn")}
     assert wanted <= set(result.metrics.metric)
@@ -123,6 +123,6 @@ def test_an_empty_client_file_does_not_block_a_resume(run):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    (tmp_path / "run.json").write_text('{"format_version": 3}')
+    (tmp_path / "run.json").write_text('{"format_version": 4}')
     outcome = command("status", tmp_path)
     assert (outcome.exit_code, "format version 3" in outcome.output) == (2, True)
