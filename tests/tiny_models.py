@@ -22,10 +22,46 @@ def sentences(count, seed=0):
     return {"x": np.array([" ".join(row) for row in words], dtype=object), "y": y}
 
 
+SQUARE = {"size": {"height": 32, "width": 32}}
+CROPPED = {"size": {"shortest_edge": 36}, "crop_size": {"height": 32, "width": 32}}
+STAGES = {"hidden_sizes": [8, 8], "depths": [1, 1]}
+VIT = SMALL | {"image_size": 32, "patch_size": 8}
+MOBILE = {"image_size": 32, "depth_multiplier": 0.25}
+ONE_BLOCK = {"kernel_sizes": [3], "in_channels": [32], "out_channels": [16], "strides": [1], "num_block_repeats": [1]}
+EFFICIENT = ONE_BLOCK | {"expand_ratios": [1], "width_coefficient": 0.25, "depth_coefficient": 1.0, "hidden_dim": 320}
+MOBILEVIT = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7, "num_attention_heads": 2, "image_size": 32}
+# For each family: the start of its config's name, that config, the start of its processor's name, and that processor.
+IMAGE_FAMILIES = {
+    "convnext": ("ConvNext", STAGES | {"num_stages": 2}, "ConvNext", {"size": {"shortest_edge": 32}}),
+    "resnet": ("ResNet", STAGES | {"embedding_size": 8}, "ConvNext", {"size": {"shortest_edge": 32}}),
+    "mobilevit": ("MobileViT", MOBILEVIT, "MobileViT", CROPPED),
+    "efficientnet": ("EfficientNet", EFFICIENT, "EfficientNet", SQUARE),
+    "efficientnet-offset": ("EfficientNet", EFFICIENT, "EfficientNet", SQUARE | {"rescale_offset": True}),
+    "mobilenet": ("MobileNetV2", MOBILE, "MobileNetV2", CROPPED),
+    "deit": ("DeiT", VIT, "DeiT", CROPPED | {"size": {"height": 36, "width": 36}}),
+    "beit": ("Beit", VIT, "Beit", SQUARE | {"resample": 0}),
+    "dinov2": ("Dinov2", VIT, "Bit", CROPPED),
+    "swin": (
+        "Swin",
+        {"image_size": 32, "embed_dim": 8, "depths": [1], "num_heads": [2], "window_size": 4},
+        "ViT",
+        SQUARE,
+    ),
+    "poolformer": ("PoolFormer", {"hidden_sizes": [8] * 4, "depths": [1] * 4}, "PoolFormer", CROPPED),
+    "levit": ("Levit", {"image_size": 32, "hidden_sizes": [32] * 3, "depths": [1] * 3}, "Levit", CROPPED),
+    "grey": ("ViT", VIT | {"num_channels": 1}, "ViT", SQUARE | {"image_mean": [0.4], "image_std": [0.2]}),
+}
+
+
 def save_model(name, folder):
     import transformers as tf
 
     torch.manual_seed(0)
+    if name in IMAGE_FAMILIES:
+        family, sizes, processor, steps = IMAGE_FAMILIES[name]
+        getattr(tf, f"{family}ForImageClassification")(getattr(tf, f"{family}Config")(**sizes)).save_pretrained(folder)
+        getattr(tf, f"{processor}ImageProcessor")(**steps).save_pretrained(folder)
+        return
     text = {"vocab_size": len(WORDS), "initializer_range": 0.3}
     if name == "timm":
         config = tf.TimmWrapperConfig(architecture="test_resnet", num_labels=5)

@@ -5,8 +5,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import command
-from tiny_models import sentences, trainer_for
+from tiny_models import IMAGE_FAMILIES, sentences, trainer_for
 
 from mpiunlearn import InputError
 from mpiunlearn.experiment.config import load_config
@@ -50,7 +51,6 @@ def test_a_sentence_model_keeps_its_pooling_and_no_text_affects_another(pretrain
 
 @pytest.mark.parametrize("name", ["vit", "timm"])
 def test_images_are_prepared_as_the_models_own_processor_does(pretrained, name):
-    from PIL import Image
     from transformers import AutoImageProcessor
 
     client, seen = trainer_for(PICTURES, {"pretrained": pretrained(name)}), []
@@ -59,6 +59,43 @@ def test_images_are_prepared_as_the_models_own_processor_does(pretrained, name):
     module(torch.tensor(pixels[None] / np.float32(255)))
     own = AutoImageProcessor.from_pretrained(pretrained(name))(Image.fromarray(pixels.transpose(1, 2, 0)))
     torch.testing.assert_close(seen[0][0], torch.as_tensor(own["pixel_values"][0]), atol=0.05, rtol=0)
+
+
+def pixels_that_enter(module, image):
+    """What the transformers model inside one of ours gets for an image."""
+    seen, pixels = [], np.atleast_3d(image).transpose(2, 0, 1)
+    module.model.register_forward_pre_hook(lambda _, __, named: seen.append(named["pixel_values"]), with_kwargs=True)
+    logits = module(torch.tensor(pixels[None] / np.float32(255)))
+    return seen[0], logits
+
+
+def ramps(mode):
+    """An oblong image whose channels and corners all differ."""
+    rows, columns = np.mgrid[:40, :56]
+    return Image.fromarray(np.dstack([30 + 5 * rows, 220 - 3 * columns, rows + columns]).astype(np.uint8)).convert(mode)
+
+
+@pytest.mark.parametrize(
+    ("name", "image_size"),
+    [
+        *((name, None) for name in ("vit", "timm", *IMAGE_FAMILIES)),
+        ("mobilevit", 64),
+        ("efficientnet", 24),
+        ("timm", 24),
+    ],
+)
+def test_a_saved_folder_prepares_images_as_training_did(pretrained, tmp_path, name, image_size):
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    image = ramps("L" if name == "grey" else "RGB")
+    arrays = PICTURES | {"x": PICTURES["x"][:, : len(image.getbands())]}
+    module = trainer_for(arrays, {"pretrained": pretrained(name), "image_size": image_size}).whole_model()
+    module.save(tmp_path, ["a", "b", "c"])
+    pixels, logits = pixels_that_enter(module, image)
+    theirs = AutoImageProcessor.from_pretrained(tmp_path)(image, return_tensors="pt")["pixel_values"]
+    # The processor rounds to whole bytes when it resizes.
+    torch.testing.assert_close(pixels, theirs, atol=1.5 / 255 / min(module.framing.std), rtol=0)
+    torch.testing.assert_close(AutoModelForImageClassification.from_pretrained(tmp_path)(pixels).logits, logits)
 
 
 def test_the_head_is_fresh_even_if_its_size_fits_and_the_image_size_can_change(pretrained):
@@ -87,7 +124,6 @@ def test_what_cannot_be_built_is_refused(pretrained, name, changes, words):
 
 
 def test_oblong_files_are_cropped_as_the_models_own_processor_does(pretrained, tmp_path):
-    from PIL import Image
     from transformers import AutoImageProcessor
 
     image = Image.fromarray(np.tile(np.arange(0, 240, 2, dtype=np.uint8), (40, 1))).convert("RGB")

@@ -117,6 +117,10 @@ class Framing:
     mean: list[float]
     std: list[float]
 
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
 
 def framing_of(settings: ModelSettings) -> Framing | None:
     """How the model wants its images, as its processor's file says; None for a model of text."""
@@ -137,6 +141,9 @@ def framing_of(settings: ModelSettings) -> Framing | None:
                 size = [int(size[0] / share)] if size[0] < 384 else crop
             bicubic = own.resample in (3, "bicubic")
             mean, std = (own.image_mean, own.image_std) if own.do_normalize else ([0.0], [1.0])
+            # One number may stand for all channels.
+            channels = _read(folder / "config.json").get("num_channels") or 3
+            mean, std = (np.resize(values, channels) for values in (mean, std))
     if settings.image_size:
         size = crop = [settings.image_size] * 2
     return Framing(size, crop, bicubic, np.ravel(mean).tolist(), np.ravel(std).tolist())
@@ -146,6 +153,23 @@ def _processor(folder: Path) -> Any:
     from transformers import AutoImageProcessor
 
     return AutoImageProcessor.from_pretrained(folder, **LOCAL)
+
+
+def _processor_for(framing: Framing) -> Any:
+    """A processor that does just what `ImageClassifier` does. A model's own may have further steps."""
+    from transformers import BitImageProcessor  # it resizes, crops and normalises, each in the usual way
+
+    def named(sides: list[int]) -> dict[str, int]:
+        return {"shortest_edge": sides[0]} if len(sides) == 1 else {"height": sides[0], "width": sides[1]}
+
+    return BitImageProcessor(
+        size=named(framing.size),
+        crop_size=named(framing.crop),
+        resample=3 if framing.bicubic else 2,
+        image_mean=framing.mean,
+        image_std=framing.std,
+        do_convert_rgb=framing.channels == 3,
+    )
 
 
 def _sides(size: Any) -> list[int]:
@@ -161,7 +185,7 @@ class ImageClassifier(Pretrained):
         super().__init__(*_load(AutoModelForImageClassification, settings, folder, num_labels=classes))
         framing = framing_of(settings)
         assert framing
-        self.framing, self.folder, self.resized = framing, folder, bool(settings.image_size)
+        self.framing, self.resized = framing, bool(settings.image_size)
         stretches = self.resized and "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.arguments = {"interpolate_pos_encoding": True} if stretches else {}
 
@@ -172,7 +196,7 @@ class ImageClassifier(Pretrained):
         framing = self.framing
         mode = InterpolationMode.BICUBIC if framing.bicubic else InterpolationMode.BILINEAR
         x = images.center_crop(images.resize(x, framing.size, mode), framing.crop)
-        x = x.expand(-1, len(framing.mean), -1, -1) if x.shape[1] == 1 else x
+        x = x.expand(-1, framing.channels, -1, -1) if x.shape[1] == 1 else x
         return self.model(pixel_values=images.normalize(x, framing.mean, framing.std), **self.arguments).logits
 
     def save(self, folder: Path, classes: Sequence[str]) -> None:
@@ -180,17 +204,10 @@ class ImageClassifier(Pretrained):
         if config.model_type == "timm_wrapper":
             config.label_names = list(classes)
             if self.resized:
-                whole = {"input_size": [len(self.framing.mean), *size], "crop_pct": 1.0, "crop_mode": "squash"}
+                whole = {"input_size": [self.framing.channels, *size], "crop_pct": 1.0, "crop_mode": "squash"}
                 config.pretrained_cfg = config.pretrained_cfg | whole
-        elif self.resized:
-            from transformers import ViTImageProcessor  # the plainest: it resizes and normalises
-
-            resample = 3 if self.framing.bicubic else 2
-            statistics = {"image_mean": self.framing.mean, "image_std": self.framing.std}
-            sides = {"height": size[0], "width": size[1]}
-            ViTImageProcessor(size=sides, resample=resample, **statistics).save_pretrained(folder)
         else:
-            _processor(self.folder).save_pretrained(folder)
+            _processor_for(self.framing).save_pretrained(folder)
         super().save(folder, classes)
 
 
