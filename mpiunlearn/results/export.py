@@ -1,35 +1,34 @@
 """Write a model with what it takes to use it elsewhere: a safetensors file, or a folder for transformers."""
 
 import json
+import os
 import shutil
-import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
-from mpiunlearn.common.errors import InputError, RunError
+from mpiunlearn.common.errors import InputError
+from mpiunlearn.experiment.exports import FACTS_FILE, export_facts
 from mpiunlearn.learning.models.pretrained import POOLED, Pretrained
 from mpiunlearn.learning.models.trainable import merge_adapters
 from mpiunlearn.results.run import Run
-from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, publish
+from mpiunlearn.results.targets import checked_target, drafting, inputs_of, write_file
+from mpiunlearn.results.unserved import refuse_unserved
+from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder
 from mpiunlearn.store.stored import last_tick, stored_experiment, stored_scaling
 
-FACTS_FILE = "mpiunlearn.json"
 
-
-def export_model(folder: RunFolder, client: int | None, target: Path) -> None:
-    """A pretrained model becomes a folder, unless the target is named as a safetensors file."""
+def export_model(folder: RunFolder, client: int | None, target: Path) -> list[str]:
+    """Write the model, and return warnings. A pretrained one becomes a folder, unless `target` is a .safetensors."""
+    warnings = refuse_unserved(folder, client)
     experiment = stored_experiment(folder, initial_weights=False)
     model, data = experiment.config.model, experiment.description
     as_folder = bool(model.pretrained) and target.suffix != ".safetensors"
-    if as_folder and target.exists() and not _replaceable(target):
-        raise InputError(f"--to: {target} exists, and is no earlier export; name a new or empty folder")
-    if not as_folder and target.is_dir():
-        raise InputError(
-            f"--to: {target} is a folder, but this model is written as one file, such as model.safetensors"
-        )
+    target = checked_target(target, inputs_of(folder.manifest["config"]))
+    _refuse_to_overwrite(target, as_folder)
     module = Run(folder.path).model(client)
     if as_folder and model.expand and isinstance(module, Pretrained) and module.model.config.model_type != POOLED:
         raise InputError("--to: transformers has no such model with model.expand; name a file, as model.safetensors")
@@ -47,29 +46,69 @@ def export_model(folder: RunFolder, client: int | None, target: Path) -> None:
     } | steps
     if isinstance(module, Pretrained):
         facts["preprocessing"] += "; then the pretrained model's own tokeniser or image processor"
-        if as_folder:
-            return _write_folder(module, facts, target)
-    facts["layers"] = [repr(layer) for layer in module.children()]
+    if as_folder and isinstance(module, Pretrained):
+        _write_folder(module, facts, target)
+    else:
+        _write_file(module, facts, target)
+    return warnings
+
+
+def _refuse_to_overwrite(target: Path, as_folder: bool) -> None:
+    if not os.path.lexists(target):
+        return
+    if target.is_dir() and not as_folder:
+        raise InputError(
+            f"--to: {target} is a folder, but this model is written as one file, such as model.safetensors"
+        )
+    if as_folder and not (target.is_dir() and (export_facts(target) or not any(target.iterdir()))):
+        raise InputError(f"--to: {target} exists, and is no earlier export; name a new or empty folder")
+    if not as_folder and not export_facts(target):
+        raise InputError(f"--to: {target} exists, and is no earlier export; name a new file")
+
+
+def _write_file(module: nn.Module, facts: dict[str, Any], target: Path) -> None:
+    facts = facts | {"layers": [repr(layer) for layer in module.children()]}
     tensors = {name: t.contiguous().clone() for name, t in module.state_dict().items() if isinstance(t, Tensor)}
-    publish(target, save(tensors, {name: json.dumps(value) for name, value in facts.items()}))
-
-
-def _replaceable(target: Path) -> bool:
-    return target.is_dir() and ((target / FACTS_FILE).is_file() or not any(target.iterdir()))
+    write_file(target, save(tensors, {name: json.dumps(value) for name, value in facts.items()}))
 
 
 def _write_folder(module: Pretrained, facts: dict[str, Any], target: Path) -> None:
     """Files appear only once all are written. Those of an earlier export go, and the user's own stay."""
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=target) as draft:
-            module.save(Path(draft), facts["classes"])
-            files = sorted(file.name for file in Path(draft).iterdir())
-            earlier = json.loads(file.read_bytes())["files"] if (file := target / FACTS_FILE).exists() else []
-            for name in earlier:
-                (target / Path(name).name).unlink(missing_ok=True)
-            publish(target / FACTS_FILE, json.dumps(facts | {"files": files}, indent=1).encode())
-            for name in files:
-                shutil.move(Path(draft, name), target / name)
-    except OSError as error:
-        raise RunError(f"cannot write {target}: {error.strerror or error}") from error
+    earlier = _files_of_the_export(target)
+    with drafting(target, target) as draft:
+        module.save(draft, facts["classes"])
+        files = sorted(file.name for file in draft.iterdir())
+        for name in files:
+            if os.path.lexists(target / name) and name not in earlier:
+                raise InputError(
+                    f"--to: {target / name} is not as an export wrote it, and would be replaced;"
+                    " move it away, or name a new folder"
+                )
+        listing = {"files": files, "checksums": {name: _checksum(draft / name) for name in files}}
+        (draft / FACTS_FILE).write_text(json.dumps(facts | listing, indent=1))
+        for name in files:
+            shutil.copymode(draft / FACTS_FILE, draft / name)  # safetensors lets only the owner read its files
+        for name in earlier:
+            (target / name).unlink()
+        for name in (FACTS_FILE, *files):
+            (draft / name).replace(target / name)
+
+
+def _files_of_the_export(folder: Path) -> list[str]:
+    """The names of the files that an earlier export put here, and that nobody has changed since."""
+    facts = export_facts(folder) or {}
+    checksums, names = facts.get("checksums", {}), []
+    for name in facts.get("files", []):
+        file = folder / name
+        is_there = file.name == name and file.is_file() and not file.is_symlink()
+        if is_there and (name not in checksums or checksums[name] == _checksum(file)):
+            names.append(name)
+    return names
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
