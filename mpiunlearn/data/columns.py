@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from mpiunlearn.data.scaling import Scaling
 
+DELIMITERS = ",;\t|"
+LONGEST_TITLE = 20
 MOST_LEVELS = 64
 NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e-[0-9]+|e\+?0*[0-9]{1,2})?"
 MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null")
@@ -48,8 +50,10 @@ class Table:
         """The same for a row whatever the order of the columns, the spelling of numbers and the other rows."""
         order = np.argsort(self.names)
         codes = np.array([zlib.crc32(self.names[column].encode()) for column in order], dtype="<u4")
-        for numbers, words in zip(self.numbers[:, order], self.words[:, order], strict=True):
-            counted, said = ~np.isnan(numbers), words != ""
+        # NA counts the same here, whether or not data.levels lists it.
+        spoken = ~np.isin(self.words[:, order], MISSING)
+        for numbers, words, said in zip(self.numbers[:, order], self.words[:, order], spoken, strict=True):
+            counted = ~np.isnan(numbers)
             yield codes[counted | said].tobytes() + numbers[counted].tobytes() + "\0".join(words[said]).encode()
 
     def numeric(self, names: list[str]) -> np.ndarray:
@@ -95,11 +99,12 @@ def numeric_columns(columns: Mapping[str, list[str] | None]) -> list[str]:
     return sorted(name for name, levels in columns.items() if levels is None)
 
 
-def declared_levels(levels: Mapping[str, list[int | str]]) -> dict[str, list[str]]:
-    return {plain(name): list(dict.fromkeys(map(_level, values))) for name, values in levels.items()}
+def declared_levels(levels: Mapping[str, Sequence[int | str]]) -> dict[str, list[str]]:
+    return {plain(name): list(dict.fromkeys(map(as_cell, values))) for name, values in levels.items()}
 
 
-def _level(value: int | str) -> str:
+def as_cell(value: float | str) -> str:
+    """A value from a config, as `Table.cells` spells it."""
     return spelled(float(word)) if re.fullmatch(NUMBER, word := plain(value)) else word
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
-from mpiunlearn.data.ids import RecordId, matching
+from mpiunlearn.data.ids import AS_GROUP, AS_ID, RecordId, matching
 from mpiunlearn.data.names import WHOLE, class_index, listed
 
 TEST_SHARE = 0.2
@@ -17,19 +17,46 @@ TEST_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Rows:
-    """`x` is an array, a `Table` or `ImageFiles`. `y` indexes the data set's classes."""
+    """`x` is an array, a `Table` or `ImageFiles`. `y` indexes the data set's classes.
+
+    `ids` name the records, `owners` their clients, and `groups` the people whom they are about.
+    """
 
     x: Any
     y: np.ndarray
     ids: np.ndarray | None = None
     owners: np.ndarray | None = None
+    groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.y)
 
     def __getitem__(self, which: np.ndarray) -> "Rows":
-        ids, owners = (None if column is None else column[which] for column in (self.ids, self.owners))
-        return Rows(self.x[which], self.y[which], ids, owners)
+        tags = (None if column is None else column[which] for column in (self.ids, self.owners, self.groups))
+        return Rows(self.x[which], self.y[which], *tags)
+
+    def anonymous(self) -> "Rows":
+        return Rows(self.x, self.y)
+
+    def names(self) -> list[np.ndarray]:
+        """The columns of all that a request may call each row: its id and its group, bare and with a prefix."""
+        tags = [(AS_ID, self.ids), (AS_GROUP, self.groups)]
+        return [start + column for prefix, column in tags if column is not None for start in ("", prefix)]
+
+    def named(self, asked: Sequence[RecordId]) -> np.ndarray:
+        """Which rows these ids or groups name."""
+        named = np.zeros(len(self), dtype=bool)
+        for column in self.names() if asked else ():
+            found = set(matching(asked, column))
+            named |= np.array([name in found for name in column], dtype=bool)
+        return named
+
+    def to_deal(self, used: np.ndarray, by_group: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Of the rows `used`, those to deal out to clients, and which of them each follows: a group stays whole."""
+        if self.groups is None or not by_group:
+            return used, np.arange(len(used))
+        _, first, follows = np.unique(self.groups[used], return_index=True, return_inverse=True)
+        return used[first], follows
 
     def contents(self, classes: Sequence[str]) -> list[bytes]:
         """A hash of each row's input and label, which no other row has a part in."""
@@ -41,12 +68,13 @@ class Rows:
         return [hashlib.sha256(labels[y] + x).digest() for x, y in zip(inputs, self.y, strict=True)]
 
     def digest(self, classes: Sequence[str]) -> str:
-        ids = "" if self.ids is None else "\0".join(self.ids)
+        ids = "\0".join(name for column in (self.ids, self.groups) if column is not None for name in column)
         return hashlib.sha256(b"".join(self.contents(classes)) + ids.encode()).hexdigest()
 
     def lots(self, classes: Sequence[str], purpose: str) -> np.ndarray:
-        """A random number in [0, 1) for each row, drawn from its id or else its contents, and from nothing else."""
-        keys = self.contents(classes) if self.ids is None else [name.encode() for name in self.ids]
+        """A random number in [0, 1) for each row, drawn from its group, id or contents, and from nothing else."""
+        names = self.ids if self.groups is None else self.groups
+        keys = self.contents(classes) if names is None else [name.encode() for name in names]
         drawn = b"".join(hashlib.sha256(f"{purpose}\0".encode() + key).digest()[:4] for key in keys)
         return np.frombuffer(drawn, "<u4") / 2**32
 
@@ -69,6 +97,11 @@ class Dataset:
     by_row: bool = False
 
     @property
+    def has_ids(self) -> bool:
+        """Whether a request can name its records, by id or by group."""
+        return self.train.ids is not None or self.train.groups is not None
+
+    @property
     def x_train(self) -> Any:
         return self.train.x
 
@@ -85,8 +118,20 @@ class Dataset:
         return self.test.y
 
     def holds(self, asked: Iterable[RecordId]) -> list[str]:
-        """The ids of those of these records that it has, for training or held out."""
-        return matching(asked, (name for rows in (self.train, self.test) if rows.ids is not None for name in rows.ids))
+        """Those of these ids and groups that it has, for training or held out. One that is both is refused."""
+        asked, parts = list(asked), (self.train, self.test)
+        held = [name for rows in parts for column in rows.names() for name in matching(asked, column)]
+        ids = {name for rows in parts if rows.ids is not None for name in rows.ids}.intersection(held)
+        for rows in parts:
+            if rows.ids is None or rows.groups is None:
+                continue
+            for own, group in zip(rows.ids, rows.groups, strict=True):
+                if group in ids and group != own:
+                    raise InputError(
+                        f"{group} could mean a record (data.id) or a group (data.group);"
+                        f" write {AS_ID}{group} or {AS_GROUP}{group}"
+                    )
+        return list(dict.fromkeys(held))
 
     def relabelled(self, classes: list[str], key: str) -> "Dataset":
         """With labels that index another list of classes."""

@@ -45,6 +45,15 @@ def load_folder(root: Path, with_ids: bool = False, public: bool = False) -> Dat
     return Dataset(replace(rows[trains], owners=owners), rows[~trains], names.tolist(), unused=sorted(unused))
 
 
+def folder_inputs(root: Path) -> tuple[ImageFiles, np.ndarray]:
+    """All images below a folder, whether or not they lie in classes' folders, and their paths in it as ids."""
+    paths = sorted(path for path in _files(root) if path.suffix.lower() in SUFFIXES)
+    if not paths:
+        raise InputError(f"it holds no images ({' '.join(sorted(SUFFIXES))})")
+    ids = [path.relative_to(root).as_posix() for path in paths]
+    return ImageFiles(np.array([str(path) for path in paths], dtype=object)), np.array(ids, dtype=object)
+
+
 def _files(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
         if not path.name.startswith((".", "__MACOSX")):

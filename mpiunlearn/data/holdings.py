@@ -89,8 +89,9 @@ class Pool:
         self._reference = order[: settings.reference]
         self._used = np.sort(order[settings.reference :][: settings.train_size])
         given, rng = self._numbered(data.train.owners), generator(seed, EVERYONE, "partition")
-        labels = data.train.y[self._used]
-        self._owners = partition(settings.partition, labels, None if given is None else given[self._used], clients, rng)
+        dealt, follows = data.train.to_deal(self._used, by_group=not settings.owned)
+        given = None if given is None else given[dealt]
+        self._owners = partition(settings.partition, data.train.y[dealt], given, clients, rng)[follows]
         self._test_owners = self._numbered(data.test.owners) if settings.owned else None
 
     def _numbered(self, owners: np.ndarray | None) -> np.ndarray | None:
@@ -122,7 +123,7 @@ class Pool:
         return self.dataset.train[self._reference]
 
     def test_digest(self) -> str:
-        return replace(self.dataset.test, ids=None).digest(self.dataset.classes)
+        return self.dataset.test.anonymous().digest(self.dataset.classes)
 
     @cached_property
     def holds(self) -> dict[str, Holds] | None:
@@ -144,7 +145,7 @@ class Pool:
                 if settings.owned:
                     refuse_mixtures(settings, own.train, own.test)
                 surveys.append(summary(settings, data, own.train, own.test, self.holds))
-        public = None if self._test_owners is not None else replace(data, test=replace(data.test, ids=None))
+        public = None if self._test_owners is not None else replace(data, test=data.test.anonymous())
         found = Council(settings, surveys, self.names, public, demands, self.holds).describe(data.classes)
         assert found.public
         nobodys = np.union1d(np.delete(data.train.y, self._used), public.test.y if public else []).astype(int)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.dataset import Dataset, Rows
+from mpiunlearn.data.settings import DataSettings
 
 # Each array's own name, and then what other tools, such as MedMNIST, call it.
 KEYS = {
@@ -23,22 +24,26 @@ COLOURS = (1, 3, 4)
 DIMENSIONS = {"images": (3, 4), "features": (2, 3, 4), "series": (2, 3), "tokens": (2,)}
 
 
-def load_npz(path: Path, kind: str, id_name: str | None, codes: Sequence[int], public: bool) -> Dataset:
+def load_npz(path: Path, settings: DataSettings, codes: Sequence[int], public: bool) -> Dataset:
     """`codes` are the labels that the names in `classes` stood for, when some may since have been deleted."""
-    arrays, unused = _arrays(path, None if public else id_name, public)
+    arrays, unused = _arrays(path, settings, public)
+    kind: str = settings.kind
     kind = _kind_of(arrays["x_train"]) if kind == "auto" else kind
     x_train, y_train = _inputs(arrays["x_train"], "x_train", kind), _column(arrays["y_train"], "y_train")
     x_test, y_test = x_train[:0], y_train[:0]
     if "x_test" in arrays:
         x_test, y_test = _inputs(arrays["x_test"], "x_test", kind), _column(arrays["y_test"], "y_test")
     owners = _column(arrays["client_train"], "client_train") if "client_train" in arrays else None
-    ids, test_ids = (_ids(arrays[key], key) if key in arrays else None for key in ("id_train", "id_test"))
+    tags = ("id_train", "id_test", "group_train", "group_test")
+    ids, test_ids, groups, test_groups = (_ids(arrays[key], key) if key in arrays else None for key in tags)
     for name, column, x in (
         ("y_train", y_train, x_train),
         ("y_test", y_test, x_test),
         ("client_train", owners, x_train),
         ("id_train", ids, x_train),
         ("id_test", test_ids, x_test),
+        ("group_train", groups, x_train),
+        ("group_test", test_groups, x_test),
     ):
         if column is not None and len(column) != len(x):
             raise InputError(f"{name} has {len(column)} entries for {len(x)} samples")
@@ -48,16 +53,31 @@ def load_npz(path: Path, kind: str, id_name: str | None, codes: Sequence[int], p
         raise InputError("of y_train and y_test, one holds numbers and the other names")
     labels, classes, codes = _index_labels(np.concatenate([y_train, y_test]), arrays.get("classes"), codes)
     y_train, y_test = np.split(labels, [len(y_train)])
-    train, test = Rows(x_train, y_train, ids, owners), Rows(x_test, y_test, test_ids)
+    train, test = Rows(x_train, y_train, ids, owners, groups), Rows(x_test, y_test, test_ids, None, test_groups)
     return Dataset(train, test, classes, kind, unused, lists_classes="classes" in arrays, codes=codes)
 
 
-def _arrays(path: Path, id_name: str | None, public: bool) -> tuple[dict[str, np.ndarray], list[str]]:
+def npz_inputs(path: Path, settings: DataSettings) -> tuple[np.ndarray, np.ndarray | None]:
+    """The samples of a file that needs no labels, and their ids. Of a file with a test split, only that is read."""
+    arrays, _ = _arrays(path, settings, public=True, labelled=False)
+    kind = _kind_of(arrays["x_train"]) if settings.kind == "auto" else settings.kind
+    x = _inputs(arrays["x_train"], "x", kind)
+    ids = _ids(arrays["id_train"], "the ids") if "id_train" in arrays else None
+    if ids is not None and len(ids) != len(x):
+        raise InputError(f"there are {len(ids)} ids for {len(x)} samples")
+    return x, ids
+
+
+def _arrays(
+    path: Path, settings: DataSettings, public: bool, labelled: bool = True
+) -> tuple[dict[str, np.ndarray], list[str]]:
     """The arrays that mean something, and the names of the others. Of a public test set only that is read."""
     if not zipfile.is_zipfile(path):
         raise InputError("not a table (.csv, .tsv, .parquet), a .npz file or a folder of images")
-    arrays, stem = {}, (id_name or "").lower()
-    keys = KEYS | ({"id_train": (f"{stem}_train", stem), "id_test": (f"{stem}_test",)} if stem else {})
+    arrays, keys = {}, dict[str, tuple[str, ...]](KEYS)
+    tags = {role: name.lower() for role, name in (("id", settings.id), ("group", settings.group)) if name}
+    for role, stem in tags.items():
+        keys |= {f"{role}_train": (f"{stem}_train", stem), f"{role}_test": (f"{stem}_test",)}
     with np.load(path, allow_pickle=False) as archive:
         spelled = {stored.lower(): stored for stored in archive.files}
         found = {key: spelled[name] for key, names in keys.items() for name in reversed(names) if name in spelled}
@@ -67,16 +87,19 @@ def _arrays(path: Path, id_name: str | None, public: bool) -> tuple[dict[str, np
             try:
                 arrays[key] = archive[stored]
             except ValueError as error:
+                if public and key.startswith(tuple(tags)):
+                    continue  # a test set can do without its ids
                 raise InputError(
                     f"{stored} holds Python objects, which are never unpickled; use .astype(str) or .astype(float)"
                 ) from error
             except (zipfile.BadZipFile, zlib.error) as error:
                 raise InputError(f"{stored} is damaged ({error})") from error
-        needed = list(KEYS)[: 4 if {"x_test", "y_test"} & set(arrays) else 2]
+        needed = list(KEYS)[: 4 if {"x_test", "y_test"} & set(arrays) else 2] if labelled else ["x_train"]
         if missing := [key for key in needed if key not in arrays]:
             raise InputError(f"no array named {missing[0]}; found {', '.join(archive.files) or 'none'}")
-        if id_name and "id_train" not in arrays:
-            raise InputError(f"no array named {id_name} (data.id); found {', '.join(archive.files)}")
+        for role, stem in () if public else tags.items():
+            if f"{role}_train" not in arrays:
+                raise InputError(f"no array named {stem} (data.{role}); found {', '.join(archive.files)}")
         return arrays, [stored for stored in archive.files if stored not in found.values()]
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from mpiunlearn.common.settings import ClassName, Settings, UserPath
+from mpiunlearn.data.columns import as_cell, plain
 from mpiunlearn.data.names import misleading_name
 from mpiunlearn.data.partition import PartitionSettings
 from mpiunlearn.data.scaling import Normalise
@@ -37,12 +38,18 @@ class DataSettings(Settings):
     """The column of a table that holds the class."""
     id: Word | None = None
     """The column of a table, or the array of a `.npz` file, with the ids by which records can be forgotten."""
+    group: Word | None = None
+    """The column, or array, that says whose each row is, such as a patient's number. A group's rows are held out
+    together, and a request may name a group in place of its records."""
     text: Word | None = None
     """The column of a table that holds the text to classify; the other columns are then not used."""
     columns: list[Word] | None = None
     """The columns of a table that the model gets; by default all that hold numbers or a few distinct words."""
     levels: dict[str, list[ClassName]] = {}
     """The public list of values for columns that hold categories, as in `{sex: [f, m]}`."""
+    missing: list[Word] | dict[str, list[Word]] | None = None
+    """The codes that stand for a missing cell of a table: for all columns, as `[-9999]`, or by column, as
+    `{chol: [0]}`. An empty list says that there are none."""
     classes: list[ClassName] | None = Field(default=None, min_length=2)
     """The public list of classes; by default those that occur in the data."""
     kind: Literal["auto", "images", "features", "series", "tokens", "text"] = "auto"
@@ -95,6 +102,8 @@ class DataSettings(Settings):
             raise ValueError("test is public, so it cannot be a file that clients train on")
         if self.classes and len(set(map(str, self.classes))) < len(self.classes):
             raise ValueError("classes names a class twice")
+        if self.group and self.group == self.label:
+            raise ValueError("group says whose each row is, so it cannot be the label")
         if self.kind != "auto" and (self.kind == "text") != bool(self.text):
             raise ValueError("kind: text goes with data.text, the column that holds the text")
         return self
@@ -112,6 +121,13 @@ class DataSettings(Settings):
     @property
     def site_names(self) -> list[str]:
         return list(self.sites) if isinstance(self.sites, dict) else []
+
+    def missing_codes(self, column: str) -> list[str] | None:
+        """The codes that `missing` gives for a column, as cells. None if it says nothing of that column."""
+        codes = self.missing
+        if isinstance(codes, dict):
+            codes = {plain(name): values for name, values in codes.items()}.get(column)
+        return None if codes is None else [as_cell(code) for code in codes]
 
     def site(self, client: int) -> tuple[str, Path]:
         """The config key and the path of a client's own data."""

@@ -115,7 +115,7 @@ def summary(
         counts={name: int(count) for name, count in zip(data.classes, counts, strict=True) if count},
         classes=[data.classes[label] for label in np.union1d(train.y, held.y)],
         held_out=len(held),
-        has_ids=train.ids is not None,
+        has_ids=data.has_ids,
         codes=list(data.codes),
         unused=list(data.unused),
         digest=train.digest(data.classes),

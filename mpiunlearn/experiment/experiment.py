@@ -1,6 +1,7 @@
 """A config together with what follows from it: the graph, the script and the data."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -14,11 +15,12 @@ from mpiunlearn.data.canary import Canaries
 from mpiunlearn.data.description import Description, Support
 from mpiunlearn.data.federation import Arrays, Federation
 from mpiunlearn.data.holdings import Pool
-from mpiunlearn.data.ids import RecordId, matching, owners_of
+from mpiunlearn.data.ids import RecordId, owners_of
 from mpiunlearn.data.images import joined
 from mpiunlearn.data.names import class_index, client_number
 from mpiunlearn.data.scaling import Scaling, moments_of, sums_of
 from mpiunlearn.data.survey import Survey, survey
+from mpiunlearn.data.twins import twins_of
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.events import EventSettings, script_events
 from mpiunlearn.experiment.graphs import build_graph
@@ -214,8 +216,29 @@ class Experiment:
         return [client for client in clients if not data.sites or data.site(client)[1].exists()]
 
     def holds(self, client: int, ids: Iterable[RecordId]) -> list[str]:
-        """Those of these records that the client has, for training or held out."""
+        """Those of these ids and groups that the client has, for training or held out. `owners_of` must check them."""
         return self.federation.own(client).holds(ids)
+
+    def twins(
+        self,
+        clients: Iterable[int],
+        ids: Mapping[int, Iterable[RecordId]] | Iterable[RecordId],
+        requests: Iterable[Request] = (),
+    ) -> dict[int, list[str]]:
+        """By client, the ids of records that would stay, but have the inputs and label of one that is being erased.
+
+        `clients` are those to search, all within reach. `ids` are the ids or groups being erased: by owner, or one
+        list for all. What the earlier `requests` have erased is no twin. Without `data.id`, groups are returned.
+        """
+        clients, requests = list(clients), list(requests)
+        erased = ids if isinstance(ids, Mapping) else dict.fromkeys(clients, tuple(ids))
+        staying = {}
+        for client in clients:
+            if not _has_left(client, requests):
+                own = self.federation.own(client)
+                kept, kept_held_out = self._kept(client, requests), self._kept_held_out(client, requests)
+                staying[client] = replace(own, train=own.train[kept], test=own.test[kept_held_out])
+        return twins_of(staying, erased, list(self.description.columns))
 
     def owners_of(self, ids: Iterable[RecordId], held: Mapping[int, Iterable[str]], key: str = "--ids") -> list[int]:
         """Whose these records are, from what each client `holds` of them. Unknown and ambiguous ids are refused."""
@@ -243,10 +266,8 @@ class Experiment:
     def reference(self, scaling: Scaling | None = None) -> Arrays:
         return self.federation.reference(scaling)
 
-    def mask(
-        self, requests: Iterable[Request], client: int, labels: np.ndarray, ids: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Which samples of a client's shard these requests ask to forget. Without its `ids`, the file is read."""
+    def mask(self, requests: Iterable[Request], client: int, labels: np.ndarray) -> np.ndarray:
+        """Which samples of a client's shard these requests ask to forget. For ids, the file is read."""
         mask = np.zeros(len(labels), dtype=bool)
         for request in requests:
             if request.client not in (client, ALL_CLIENTS):
@@ -254,10 +275,11 @@ class Experiment:
             if request.departs:
                 return ~np.zeros_like(mask)
             event = self.event_of(request.serial)
-            if event.ids and ids is None:
-                ids = self.federation.own(client).train.ids
-                if ids is None or len(ids) != len(labels):
+            if event.ids:
+                own = self.federation.own(client)
+                if not own.has_ids or len(own.train) != len(labels):
                     raise InputError(f"client {self.name_of(client)} has no ids, or has lost rows since they were read")
+                mask |= own.train.named(event.ids)
             if (
                 event.samples
                 and self.description.knows(client)
@@ -267,7 +289,7 @@ class Experiment:
                     f"client {self.name_of(client)} has lost rows, so samples can no longer be named by position;"
                     " put the rows back"
                 )
-            mask |= self._named(request, labels, ids)
+            mask |= np.isin(labels, self.classes_of(request))
             mask[event.samples] = True
         return mask
 
@@ -286,13 +308,11 @@ class Experiment:
 
     def _kept_held_out(self, client: int, requests: list[Request]) -> np.ndarray:
         rows = self.federation.own(client).test
-        named = [self._named(r, rows.y, rows.ids) for r in requests if r.client in (client, ALL_CLIENTS)]
-        return ~np.any([np.zeros(len(rows), dtype=bool), *named], axis=0)
-
-    def _named(self, request: Request, labels: np.ndarray, ids: np.ndarray | None) -> np.ndarray:
-        named = set(matching(self.event_of(request.serial).ids, () if ids is None else ids))
-        by_id = np.array([name in named for name in ids], dtype=bool) if named and ids is not None else False
-        return np.isin(labels, self.classes_of(request)) | by_id
+        named = np.zeros(len(rows), dtype=bool)
+        for request in requests:
+            if request.client in (client, ALL_CLIENTS):
+                named |= np.isin(rows.y, self.classes_of(request)) | rows.named(self.event_of(request.serial).ids)
+        return ~named
 
 
 @lru_cache(maxsize=64)
