@@ -90,9 +90,9 @@ class Auditor:
         return audited
 
     def _probe(self, scope: Scope, subject: Subject, tick: int) -> Probe:
-        scaling = subject.scaling(tick)
-        if (key := (scope, repr(scaling))) not in self._probes:
-            self._probes[key] = Probe(self._first.experiment, self._first.reach, scope, scaling)
+        encoding = subject.encoding(tick)
+        if (key := (scope, repr(encoding))) not in self._probes:
+            self._probes[key] = Probe(self._first.experiment, self._first.reach, scope, encoding)
         return self._probes[key]
 
     def _answers(self, subject: Subject, about: RequestStatus, moment: str, scope: Scope) -> _Answers:
@@ -124,8 +124,8 @@ class Auditor:
             limits.append("Forget accuracy and membership inference cannot be measured: no forgotten row can be read.")
         if "before" not in scopes:
             limits.append("The models from before the request cannot be measured: their checkpoint is gone.")
-        if experiment.canaries and truth.canaries is None:
-            owner = experiment.name_of(experiment.canaries.client)
+        if (canaries := experiment.canaries()) and truth.canaries is None:
+            owner = experiment.name_of(canaries.client)
             limits.append(f"The canaries go only when client {owner} does, so they do not test this request.")
         if (drawn := len(scopes["after"].stayers)) < (stayers := len(subject.stayers(row, row.ticks[1]))):
             limits.append(f"Means are over {drawn} of the {stayers:,} stayers, drawn at random.")

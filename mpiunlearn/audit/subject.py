@@ -8,7 +8,7 @@ from mpiunlearn.audit.probe import Probe, Scope
 from mpiunlearn.audit.reach import Reach
 from mpiunlearn.audit.scores import Predictions
 from mpiunlearn.common.seeds import EVERYONE, generator
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.processor import choose_device
 from mpiunlearn.protocol.plan import Request
@@ -17,7 +17,7 @@ from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import RequestStatus
 from mpiunlearn.store.status import read_status
-from mpiunlearn.store.stored import stored_experiment, stored_learner, stored_scaling
+from mpiunlearn.store.stored import stored_encoding, stored_experiment, stored_learner
 
 MOST_STAYERS, FEWEST_STAYERS = 64, 8
 
@@ -87,8 +87,8 @@ class Subject:
             tuple(sorted(stayers[: max(FEWEST_STAYERS, MOST_STAYERS // len(together))])),
         )
 
-    def scaling(self, tick: int) -> Scaling:
-        return stored_scaling(self.experiment, self.folder, tick)
+    def encoding(self, tick: int) -> Encoding:
+        return stored_encoding(self.experiment, self.folder, tick)
 
     def measured(self, tick: int, names: list[str]) -> dict[int, dict[str, float]]:
         """What each client measured of itself during the run."""

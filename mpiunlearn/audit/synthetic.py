@@ -44,14 +44,14 @@ def assess(folder: RunFolder, name: str, features: FeatureNetwork | None) -> Qua
     owners = [client for client, trace in stored.items() if len(trace.get("y", ())) and trace["x"].dtype.kind == "f"]
     if not owners or not (owners := subject.reach.among(owners)):
         return None
-    experiment, scaling = subject.experiment, subject.scaling(tick)
-    trainer, size = experiment.client(owners[0], CPU), experiment.config.evaluation.audit_samples
+    experiment, encoding = subject.experiment, subject.encoding(tick)
+    trainer, size = experiment.client(owners[0], CPU, encoding=encoding), experiment.config.evaluation.audit_samples
     forgets = [Request(*row.key) for row in subject.status.requests if row.cause == "forget"]
     others = sorted(set(range(experiment.clients)) - set(owners)) if not experiment.has_public_test else []
-    test = _in_memory(trainer.samples(experiment.federation.test(size, scaling, others)))
+    test = _in_memory(trainer.samples(experiment.federation.test(size, encoding, others)))
     made, subsets, nearest, distances, held_out = [], [], [], [], []
     for client in owners:
-        rows = experiment.planted(experiment.remaining(client, forgets, scaling), [client])
+        rows = experiment.planted(experiment.remaining(client, forgets, encoding), [client], encoding)
         own, real = Samples.from_arrays(stored[client], CPU), _in_memory(trainer.samples(rows))
         rng = generator(0, client, "audit synthetic")
         if not len(real):
@@ -75,7 +75,7 @@ def assess(folder: RunFolder, name: str, features: FeatureNetwork | None) -> Qua
     if "accuracy" not in figures:
         device = choose_device("cpu" if experiment.config.device == "cpu" else "auto", 0)
         for key, samples in (("accuracy", pool), ("real_accuracy", subset)):
-            learner = experiment.client(0, device)
+            learner = experiment.client(0, device, encoding=encoding)
             fit(learner, Samples(samples.x.to(device), samples.labels), FITTING)
             figures[key] = float((learner.network.logits(test.x.to(device)).argmax(1).cpu() == test.y).float().mean())
         figures |= {
@@ -85,12 +85,14 @@ def assess(folder: RunFolder, name: str, features: FeatureNetwork | None) -> Qua
         }
     if features and images and len(pool) > 1 and str(features) not in figures["fid"]:
         say(f"Measuring the {name} sets' FID with {features}; on a CPU this takes minutes.")
-        sets = (scaling.undo(s.draw(MOST_FID_IMAGES, rng).x.numpy()) for s in (test, pool, subset))
+        sets = (encoding.scaling.undo(s.draw(MOST_FID_IMAGES, rng).x.numpy()) for s in (test, pool, subset))
         figures["fid"][str(features)] = fid(features.build(), *sets)
     write_json(cache, figures)
     if not images:
         return Quality(figures, None, None, pool.labels)
-    return Quality(figures, scaling.undo(pool.x.numpy()), scaling.undo(torch.cat(nearest).numpy()), pool.labels)
+    return Quality(
+        figures, encoding.scaling.undo(pool.x.numpy()), encoding.scaling.undo(torch.cat(nearest).numpy()), pool.labels
+    )
 
 
 def _in_memory(samples: Samples) -> Samples:

@@ -1,12 +1,12 @@
 """Under `train.together`, the clients of a host that each wait for a gradient."""
 
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from mpiunlearn.client.learning import Learning
 from mpiunlearn.learning.grouped import Group
+from mpiunlearn.learning.models.building import Shape
 from mpiunlearn.learning.training import Descent, Wanted
 
 PASSES = 8
@@ -15,12 +15,17 @@ PASSES = 8
 class Cohort:
     def __init__(self) -> None:
         self.waiting: dict[int, tuple[Learning, Descent[None], Wanted]] = {}
+        self._groups: dict[tuple[Shape, int], Group] = {}
 
-    @cached_property
+    @property
     def _group(self) -> Group:
+        """For the first client that waits. An exact request may change the model's shape."""
         trainer = next(iter(self.waiting.values()))[0].trainer
         assert trainer.train.together
-        return Group(trainer.fresh_network(), trainer.shape, trainer.train.together, trainer.train.batch_size)
+        if (key := (trainer.shape, trainer.classes)) not in self._groups:
+            network, places = trainer.fresh_network(), trainer.train.together
+            self._groups[key] = Group(network, trainer.shape, places, trainer.train.batch_size)
+        return self._groups[key]
 
     @property
     def is_full(self) -> bool:
@@ -36,10 +41,12 @@ class Cohort:
 
     def step(self) -> list[int]:
         """One pass, for as many clients as it has places. Returns those whose round it ends."""
-        chosen = list(islice(self.waiting.values(), len(self._group.places)))
+        first, group = next(iter(self.waiting.values()))[0].trainer, self._group
+        alike = (w for w in self.waiting.values() if w[0].trainer.network.layout == first.network.layout)
+        chosen = list(islice(alike, len(group.places)))
         clock = chosen[0][0].meter.clock
         start = clock()
-        answers = self._group.gradients([wanted for _, _, wanted in chosen])
+        answers = group.gradients([wanted for _, _, wanted in chosen])
         seconds, done = (clock() - start) / len(chosen), []
         for learning, steps, _ in chosen:
             learning.meter.add("train", seconds)

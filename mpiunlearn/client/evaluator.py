@@ -10,7 +10,7 @@ from mpiunlearn.common.arrays import Arrays, trace_digest
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.data.canary import canary_score
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.learner import Learner
 from mpiunlearn.learning.measures import by_class
@@ -25,7 +25,7 @@ class Evaluator:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         self._last: tuple[str, dict[str, float]] = "", {}
-        self._scaling: Scaling | None = None
+        self._encoding: Encoding | None = None
         self._common: Sets | None = None
         # Only simulated clients can be shown what others are to forget.
         self._sees_forgotten = not experiment.config.data.sites
@@ -36,11 +36,11 @@ class Evaluator:
 
     def sets(self, learning: Learning) -> Sets:
         """By the metric that each gives. They are read at the first call, so that the raw data can be released."""
-        if self._common is None or learning.holding.scaling != self._scaling:
-            self._scaling = learning.holding.scaling
+        if self._common is None or learning.holding.encoding != self._encoding:
+            self._encoding = learning.holding.encoding
             public = self._experiment.has_public_test
             self._common = (self._tests(learning) if public else {}) | self._forgotten(learning)
-            if canaries := self._experiment.canaries:
+            if canaries := self._experiment.canaries(self._encoding):
                 self._common["canary_score"] = learning.trainer.samples({"x": canaries.x, "y": canaries.y})
         if learning.held_out is None:
             learning.held_out = {} if self._experiment.has_public_test else self._tests(learning)
@@ -50,8 +50,9 @@ class Evaluator:
         federation, test = self._experiment.federation, learning.holding.held_out()
         sets: dict[str, Arrays] = {"test_accuracy": test}
         if federation.backdoor:
-            others = federation.triggered(test["x"][test["y"] != federation.target], self._scaling)
-            sets["backdoor_success"] = {"x": others, "y": np.full(len(others), federation.target)}
+            target = federation.target(self._encoding)
+            others = federation.triggered(test["x"][test["y"] != target], self._encoding)
+            sets["backdoor_success"] = {"x": others, "y": np.full(len(others), target)}
         public = bool(self._experiment.description.test_digest)
         return {name: learning.trainer.samples(arrays, public) for name, arrays in sets.items() if len(arrays["y"])}
 
@@ -59,7 +60,7 @@ class Evaluator:
         experiment = self._experiment
         # The rows may have been deleted since.
         with contextlib.suppress(InputError):
-            forget = experiment.forget_set(experiment.scripted_requests() * self._sees_forgotten, self._scaling)
+            forget = experiment.forget_set(experiment.scripted_requests() * self._sees_forgotten, self._encoding)
             chosen = generator(0, EVERYONE, "forget subset").permutation(len(forget["y"]))
             if len(chosen := chosen[: experiment.config.evaluation.samples]):
                 return {"forget_accuracy": learning.trainer.samples({key: a[chosen] for key, a in forget.items()})}
@@ -69,7 +70,7 @@ class Evaluator:
         """A model that has just been measured, as clients in one process often share, is not measured again."""
         sets, learner = self.sets(learning), learning.learner
         rest = trace_digest(learning.trainer.beside_weights()) + trace_digest(learner.state())
-        model = learning.weights_digest() + rest + repr(self._scaling)
+        model = learning.weights_digest() + rest + repr(self._encoding)
         if model != self._last[0] or not self._experiment.has_public_test:
             self._last = model, _measure(learner, sets)
         return self._last[1]

@@ -10,7 +10,7 @@ from torch import Tensor
 from mpiunlearn.client.learning import Learning
 from mpiunlearn.common.arrays import pack
 from mpiunlearn.common.errors import RunError
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.learning import mixing
 from mpiunlearn.learning.learner import Learner
 from mpiunlearn.protocol.messages import Buffer, Frame
@@ -37,8 +37,7 @@ class Exchange:
             weights = self.outgoing(step) if learning.has_weights and (counts or greets_joiner) else b""
             traces = learning.traces.for_others([]) if caches else {}
             samples = (averaged or self._own_samples()) if fedavg else 0
-            scaling = learning.holding.scaling
-            greeting = msgspec.json.encode(scaling) if greets_joiner and scaling else b""
+            greeting = self._encoding() if greets_joiner else b""
             return Frame(tick, learning.generation, 0, samples, weights, pack(traces) if traces else b"", greeting)
 
     def outgoing(self, step: Step) -> Buffer:
@@ -52,7 +51,19 @@ class Exchange:
             )
         return memoryview(bytearray(learning.household.on_host(shared).numpy().data))
 
-    def adopt(self, sender: int, weights: Buffer) -> None:
+    def _encoding(self) -> bytes:
+        return msgspec.json.encode(self._learning.holding.encoding)
+
+    def model(self, step: Step) -> bytes:
+        """The weights, and the encoding that they go with, for others to adopt."""
+        return msgspec.msgpack.encode((self.outgoing(step), self._encoding()))
+
+    def adopt_model(self, sender: int, model: Buffer) -> None:
+        self.adopt(sender, *msgspec.msgpack.decode(model, type=tuple[memoryview, bytes]))
+
+    def adopt(self, sender: int, weights: Buffer, encoding: Buffer = b"") -> None:
+        if encoding:
+            self._learning.take_up(Encoding(**msgspec.json.decode(encoding)))
         self._learning.learner.adopt(sender, self._incoming(weights))
         self._learning.has_weights = True
 
@@ -62,14 +73,14 @@ class Exchange:
         with learning.meter("exchange"):
             frames = {client: frame for client, frame in frames.items() if len(frame.weights)}
             if learning.has_weights and step.mixes:
-                current = {client: frame for client, frame in frames.items() if frame.generation == learning.generation}
+                # A crash may have cut short the news of another encoding, and so of another shape of model.
+                ours = learning.generation, learning.learner.shared().nbytes
+                current = {c: f for c, f in frames.items() if (f.generation, memoryview(f.weights).nbytes) == ours}
                 return self._mix(step, current, degree, hub)
             if not learning.has_weights and frames:
                 donor, frame = next(iter(frames.items()))
-                self.adopt(donor, frame.weights)
+                self.adopt(donor, frame.weights, frame.greeting)
                 learning.generation = frame.generation
-                if frame.greeting:
-                    learning.rescale(msgspec.json.decode(frame.greeting, type=Scaling))
             return None
 
     def _mix(self, step: Step, frames: Mapping[int, Frame], degree: int, hub: int | None) -> int | None:

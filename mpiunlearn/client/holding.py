@@ -1,11 +1,10 @@
-"""One client's rows as they stand: less what it has forgotten, and under the scaling in force."""
+"""One client's rows as they stand: less what it has forgotten, and under the encoding in force."""
 
 from collections.abc import Callable
 
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.description import Support
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.survey import Survey
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.store.records import LearningFacts
@@ -24,14 +23,12 @@ class Holding:
         self._counts: dict[int, int] = {}
         self._on_trust = False
         """Whether traces may have been made of other rows than those behind the digest."""
-        self.scaling: Scaling | None = None
-        """Once an exact restart has fitted it again."""
-        self.digest: str | None = data.digests[number] or None if data.digests else None
-        self.known_support = data.supports[number] if data.supports and data.knows(number) else None
+        self.encoding = data.encoding
+        """The one in force, which an exact restart may have derived again."""
+        self.digest: str | None = data.digests[number] or None
 
     def load(self, facts: LearningFacts) -> None:
-        self.applied, self.scaling = list(facts.applied), Scaling(**facts.scaling) if facts.scaling else None
-        self.digest, self.known_support = facts.rows_sha256, facts.support  # type: ignore[assignment]
+        self.applied, self.digest = list(facts.applied), facts.rows_sha256
 
     @property
     def requests(self) -> list[Request]:
@@ -46,8 +43,8 @@ class Holding:
         self._on_trust = True
         asked = [each for each in self._on_record() if each.event and each.client in (self.id, ALL_CLIENTS)]
         later = experiment.digest(self.id, [*self.requests, *(Request(*each.key) for each in asked)])
-        # The first release kept only counts, which tell nothing once rows may have been deleted.
-        counted = not (experiment.description.digests or self.applied or asked)
+        # Without a digest there may be counts, which tell nothing once rows may have been deleted.
+        counted = experiment.description.knows(self.id) and not (self.applied or asked)
         if self.digest is None and (not counted or experiment.federation.intact(self.id)):
             self.digest = now
         elif not any(each.remains.get(self.id) == later for each in asked):
@@ -58,7 +55,8 @@ class Holding:
 
     def shard(self, client: int) -> Arrays:
         self.check()
-        return self.experiment.planted(self.experiment.remaining(self.id, self.requests, self.scaling), [self.id])
+        remaining = self.experiment.remaining(self.id, self.requests, self.encoding)
+        return self.experiment.planted(remaining, [self.id], self.encoding)
 
     def count(self) -> int:
         """How many rows remain, for a client that has no need to load them."""
@@ -67,26 +65,20 @@ class Holding:
         return self._counts[key]
 
     def reference(self) -> Arrays:
-        return self.experiment.reference(self.scaling)
+        return self.experiment.reference(self.encoding)
 
     def held_out(self) -> Arrays:
-        return self.experiment.test_set(self.id, self.experiment.config.evaluation.samples, self.requests, self.scaling)
+        return self.experiment.test_set(
+            self.id, self.experiment.config.evaluation.samples, self.requests, self.encoding
+        )
 
-    def moments(self, client: int) -> Arrays:
+    def survey(self, client: int) -> Survey:
         self.check()
-        return self.experiment.moments(self.id, self.requests)
+        return self.experiment.survey_after(self.id, self.requests)
 
     def forget(self, serial: int) -> bool:
-        """Whether that may take any row away."""
+        """Whether that may take any training row away."""
         self.check()
         self.applied.append(serial)
         before, self.digest = self.digest, self.experiment.digest(self.id, self.requests)
-        self.known_support = None
         return before != self.digest or self._on_trust
-
-    def support(self) -> Support | None:
-        """The classes, columns and levels that these rows back, unless public data backs them all."""
-        if not self.experiment.description.rests_on_clients:
-            return None
-        self.known_support = self.known_support or self.experiment.support(self.id, self.requests)
-        return self.known_support

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from itertools import count
 
@@ -15,7 +14,8 @@ from mpiunlearn.client.household import Household
 from mpiunlearn.client.meter import Meter
 from mpiunlearn.client.traces import Traces
 from mpiunlearn.common.arrays import Arrays, nest, pack, under, unpack
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.survey import Survey
 from mpiunlearn.experiment.data_checks import caveats
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.processor import describe_processor
@@ -26,6 +26,8 @@ from mpiunlearn.protocol.members import lowest
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.protocol.timeline import Step
 from mpiunlearn.store.records import Account, LearningFacts
+from mpiunlearn.store.stored import encoding_in
+from mpiunlearn.traces.survey import SURVEY
 
 
 class Learning:
@@ -56,7 +58,7 @@ class Learning:
         self._forgetting: dict[tuple[Request, ...], Samples] = {}
         self._round: list[tuple[int, Tensor, Tensor]] | None = None
         """From local steps until mixing: what the traces are then to see of them, if anything."""
-        self._replays = self.sits_out = False
+        self.sits_out = False
 
     # The state: stored, loaded and reset.
 
@@ -75,26 +77,26 @@ class Learning:
             own_weight=self.trainer.own_weight,
             applied=list(self.holding.applied),
             rows_sha256=self.holding.digest,
-            scaling=asdict(self.holding.scaling) if self.holding.scaling else None,
-            support=self.holding.known_support,
+            encoding=self.holding.encoding.plain() if self.experiment.description.from_clients else {},
             options=options,
         )
 
     def load(self, arrays: Arrays, facts: LearningFacts) -> None:
+        self.holding.load(facts)
+        self.take_up(encoding_in(self.experiment, facts))
         self.trainer.load(arrays)
         self.learner.load(under("learner", arrays))
         self.traces.load(under("traces", arrays), facts.options)
         self._memory, self._dropped = under("memory", arrays), under("dropped", arrays)
         self.generation, self.has_weights = facts.generation, facts.has_weights
         self.trainer.share, self.trainer.own_weight = facts.share, facts.own_weight
-        self.holding.load(facts)
 
     def start_replay(self, arrays: Arrays, facts: LearningFacts) -> None:
         """Take from the end of a request only what its restart leaves standing."""
+        self.holding.load(facts)
+        self.take_up(encoding_in(self.experiment, facts))
         self.traces.load(under("traces", arrays), facts.options)
         self.traces.drop_history()
-        self.holding.load(facts)
-        self._replays = True
 
     def _reset(self) -> None:
         """Keep nothing but the data, and the traces that follow from it alone."""
@@ -116,17 +118,28 @@ class Learning:
         self._memory, self._dropped, self._forgetting, self._round = {}, {}, {}, None
         self.traces.drop_history() if may_return else self.traces.drop_all()
 
-    def rescale(self, scaling: Scaling) -> None:
-        if scaling != (self.holding.scaling or self.experiment.description.scaling):
-            self.holding.scaling, self.held_out = scaling, None
-            self.trainer.drop_data()
-            self.traces.on_rescale()
-        self.holding.scaling = scaling
+    def take_up(self, encoding: Encoding) -> None:
+        """Encode the samples otherwise from now on. If that changes the model's shape, it starts afresh."""
+        earlier, old = self.holding.encoding, self.trainer
+        if encoding == earlier:
+            return
+        self.holding.encoding, self.held_out = encoding, None
+        if (encoding.shape, encoding.classes) == (earlier.shape, earlier.classes):
+            old.drop_data()
+        else:
+            old.drop_data(for_good=True)
+            self.trainer = self.experiment.client(self.id, old.device, self.holding, encoding)
+            self.trainer.progress, self.trainer.network.samples_processed = old.progress, old.network.samples_processed
+            self.learner = self.experiment.policy.method.new_learner(self.trainer)
+        self.traces.on_rescale(self.trainer)
+
+    def _derive(self, surveys: list[Survey]) -> None:
+        self.take_up(self.experiment.derive(surveys))
 
     # The start of a tick.
 
     def announcement(self, request: Request) -> bytes:
-        return pack(self.traces.for_others(self.experiment.classes_of(request)))
+        return pack(self.traces.for_others(self.experiment.classes_of(request, self.holding.encoding)))
 
     def enter(self, step: Step, tick: int, begun: Sequence[Request]) -> None:
         self.loss, self.sits_out = None, False
@@ -154,13 +167,15 @@ class Learning:
             self.generation, self.has_weights = tick + 1, True
 
     def _drop_samples(self, request: Request) -> None:
-        classes = self.experiment.classes_of(request)
+        classes = self.experiment.classes_of(request, self.holding.encoding)
         if request.client == ALL_CLIENTS:
             self._dropped |= nest(request.name, self.traces.for_others(classes))
         # Under privacy, to keep the old release would tell that the client had none of these rows.
         if self.holding.forget(request.serial) or self.traces.private:
             self.trainer.drop_data()
             self.traces.on_forget(classes)
+        # A survey tells of held-out rows too.
+        self.traces.drop(SURVEY)
         self.held_out = None
 
     # Its work.
@@ -258,9 +273,10 @@ class Learning:
 
         def forget_data() -> Samples:
             if job.requests not in self._forgetting:
-                arrays = self.experiment.forget_set(requests, self.holding.scaling, None if job.oracle else [self.id])
+                encoding = self.holding.encoding
+                arrays = self.experiment.forget_set(requests, encoding, None if job.oracle else [self.id])
                 owners = [leaver for leaver in leavers if job.oracle or leaver == self.id]
-                self._forgetting[job.requests] = trainer.samples(self.experiment.planted(arrays, owners))
+                self._forgetting[job.requests] = trainer.samples(self.experiment.planted(arrays, owners, encoding))
             if len(samples := self._forgetting[job.requests]):
                 taint("the samples that were to be forgotten")
             return samples
@@ -272,19 +288,18 @@ class Learning:
         leavers = [request.client for request in requests if request.departs]
         return Turn(
             trainer, step.index, rng, self._memory, leavers, pool, total,
-            self.traces.get, leaver_traces, forget_data, train, self._train, self.rescale,
+            self.traces.get, leaver_traces, forget_data, train, self._train, self._derive,
         )  # fmt: skip
 
     def sign(self, step: Step, accounts: list[Account]) -> None:
         """Note for the receipt what this client holds at the end of a request."""
         assert step.attempt
         job = step.attempt.job
-        support = self.holding.support() if job.proof and self.id in step.stayers and not self._replays else None
         lost = caveats(self.experiment, job, step.stayers) if self.id == lowest(step.stayers) else []
         model, processor = self.weights_digest(), describe_processor(self.trainer.device)
         for account in accounts:
             account.model_sha256, account.computed_on, account.finished = model, processor, time.time()
-            account.support, account.caveats = support, lost
+            account.caveats = lost
 
     def weights_digest(self) -> str:
         return self.household.snapshots.digest_of(self._weights())

@@ -130,9 +130,9 @@ def _spread(client: Client, step: Step) -> Loop[bool]:
     """The one actor's model goes to everyone."""
     [source], exchange = step.actors, client.exchange
     if client.id == source:
-        client.peer.send_to_all(step, (yield Compute(partial(exchange.outgoing, step))))
-    elif (weights := (yield from _parcel(client.peer, step, source))) is None:
+        client.peer.send_to_all(step, (yield Compute(partial(exchange.model, step))))
+    elif (model := (yield from _parcel(client.peer, step, source))) is None:
         return False
     else:
-        yield Compute(partial(exchange.adopt, source, weights))
+        yield Compute(partial(exchange.adopt_model, source, model))
     return True

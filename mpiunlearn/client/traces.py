@@ -112,9 +112,17 @@ class Traces:
         for trace in self._held.values():
             trace.on_forget(classes)
 
-    def on_rescale(self) -> None:
-        for trace in self._held.values():
+    def on_rescale(self, trainer: Trainer) -> None:
+        """The inputs are encoded otherwise, and `trainer` may have another shape of model."""
+        earlier, self._trainer = self._held, trainer
+        self._held = {name: self._new(name) for name in earlier}
+        for name, trace in self._held.items():
+            trace.tensors = earlier[name].tensors
             trace.on_rescale()
+
+    def drop(self, name: str) -> None:
+        """A trace that is made only when it is needed."""
+        self._held.pop(name, None)
 
     def drop_all(self) -> None:
         self._held = {name: self._new(name) for name in self._recorded}

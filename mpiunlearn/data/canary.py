@@ -1,7 +1,7 @@
 """Canaries: made-up samples that one client trains on, with labels dealt out at random.
 
 A model that owes nothing to that client cannot know which canary got which label, so the audit needs no twin.
-They follow from the seed and the description alone, and can be made again when the client's file is gone.
+They follow from the seed and the encoding alone, and can be made again when the client's file is gone.
 """
 
 from dataclasses import dataclass, replace
@@ -15,8 +15,8 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.common.settings import Settings
 from mpiunlearn.data.columns import numeric_columns
-from mpiunlearn.data.description import Description
-from mpiunlearn.data.names import ClientName, client_number
+from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.names import ClientName
 
 PERMUTATIONS = 9999
 BLOBS = 14
@@ -37,9 +37,8 @@ class CanarySettings(Settings):
 
 
 class Canaries:
-    def __init__(self, settings: CanarySettings, data: Description, clients: int, seed: int) -> None:
-        self.client = client_number(data.client_names, clients, settings.client, "canary.client")
-        self.copies = settings.copies
+    def __init__(self, settings: CanarySettings, data: Encoding, client: int, seed: int) -> None:
+        self.client, self.copies = client, settings.copies
         self.x = _inputs(settings, data, generator(seed, self.client, "canaries"))
         rng = generator(seed, self.client, "canary labels")
         self.y = rng.permutation(np.resize(rng.permutation(len(data.classes)), settings.count))
@@ -81,7 +80,7 @@ def _evidence(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return centred / deviation if deviation > 1e-12 * abs(table).max() else np.zeros_like(centred)
 
 
-def _inputs(settings: CanarySettings, data: Description, rng: np.random.Generator) -> np.ndarray:
+def _inputs(settings: CanarySettings, data: Encoding, rng: np.random.Generator) -> np.ndarray:
     """In the form that the model takes, so no scaling that is fitted on the clients' rows has a part in them."""
     size = (settings.count, *data.shape)
     if data.kind == "text":

@@ -1,7 +1,7 @@
 """What a file or folder holds, as it was read: nothing is scaled or encoded yet."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -145,14 +145,19 @@ class Dataset:
         train, test = (replace(rows, y=index[rows.y]) for rows in (self.train, self.test))
         return replace(self, train=train, test=test, classes=classes)
 
+    def under_classes(self, classes: list[str]) -> "Dataset":
+        """With labels that index these classes and, after them, any others that it has."""
+        return self.relabelled(classes + [name for name in self.classes if name not in classes], "classes")
+
     def split_by_row(self) -> "Dataset":
         """If there is no test split, hold out each row with a chance of a fifth."""
         return self if len(self.test) else self._holding_out(self.train.lots(self.classes, "test split") < TEST_SHARE)
 
-    def split_by_class(self) -> "Dataset":
+    def split_by_class(self, seeds: Mapping[str, int] | None = None) -> "Dataset":
         """If there is no test split, hold out a fifth of each class: the same one for every seed.
 
-        Each owner's samples are split on their own, so that no client's data decides another's shard.
+        Each owner's samples are split on their own, so that no client's data decides another's shard. A class is
+        drawn under its position or, where erasures may shift that, under its entry in `seeds`.
         """
         if len(self.test):
             return self
@@ -161,7 +166,8 @@ class Dataset:
         for owner in np.unique(owners):
             own = np.flatnonzero(owners == owner)
             for label in np.unique(labels[own]):
-                members = generator(0, EVERYONE, "test split", label).permutation(own[labels[own] == label])
+                seed = label if seeds is None else seeds.get(self.classes[label], 0)
+                members = generator(0, EVERYONE, "test split", seed).permutation(own[labels[own] == label])
                 held[members[: round(TEST_SHARE * len(members))]] = True
         return self._holding_out(held)
 

@@ -1,10 +1,8 @@
 """Who holds which raw rows: sites that each have a file, or data in one place that is dealt out."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -13,14 +11,15 @@ from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.data.columns import Holds, Table
 from mpiunlearn.data.dataset import Dataset, Rows
 from mpiunlearn.data.demands import Demands
-from mpiunlearn.data.describing import Council
+from mpiunlearn.data.deriving import Derivation
+from mpiunlearn.data.describing import describe
 from mpiunlearn.data.description import Description
-from mpiunlearn.data.images import ImageFiles, white_of
-from mpiunlearn.data.names import client_names, listed, misleading_name
+from mpiunlearn.data.images import ImageFiles
+from mpiunlearn.data.names import client_names, in_order, listed, misleading_name
 from mpiunlearn.data.partition import partition
 from mpiunlearn.data.reading import about, load_dataset, load_public, load_site
 from mpiunlearn.data.settings import DataSettings
-from mpiunlearn.data.survey import refuse_mixtures, summary
+from mpiunlearn.data.survey import Survey, refuse_mixtures, summary
 
 
 class Sites:
@@ -28,8 +27,8 @@ class Sites:
 
     holds = None
 
-    def __init__(self, settings: DataSettings, known: Description) -> None:
-        if isinstance(settings.sites, dict):
+    def __init__(self, settings: DataSettings, known: Description | None) -> None:
+        if known and isinstance(settings.sites, dict):
             if set(settings.sites) != set(known.client_names):
                 raise InputError(f"data.sites: this run's sites are {listed(known.client_names)}")
             settings = settings.model_copy(
@@ -40,31 +39,49 @@ class Sites:
 
     def of(self, client: int) -> Dataset:
         """A client's training rows and its own held-out ones."""
+        assert self.known
         if client not in self._opened:
             site = load_site(self.settings, client, self.known.codes[client])
-            with about(*self.settings.site(client)):
-                self._opened[client] = site.relabelled(self.known.classes, "the run's classes")
+            self._opened[client] = site.under_classes(self.known.classes)
         return self._opened[client]
 
     @cached_property
-    def _public(self) -> Rows:
+    def _public(self) -> Dataset:
         public = load_public(self.settings)
         assert public
-        with about("data.test", self.settings.test or ""):
-            return public.relabelled(self.known.classes, "the run's classes").test
+        return public
 
     @cached_property
     def _order(self) -> np.ndarray:
-        return generator(0, EVERYONE, "reference").permutation(len(self._public))
+        return generator(0, EVERYONE, "reference").permutation(len(self._public.test))
 
-    def test(self, without: Sequence[int] = ()) -> Rows:
-        return self._public[np.sort(self._order[self.settings.reference :])]
+    def test(self, without: Sequence[int] = ()) -> tuple[Rows, list[str]]:
+        """The public test rows, and the classes that their labels stand for."""
+        return self._public.test[np.sort(self._order[self.settings.reference :])], self._public.classes
 
     def reference(self) -> Rows | None:
-        return self._public[self._order[: self.settings.reference]] if self.settings.test else None
+        return self._public.test[self._order[: self.settings.reference]] if self.settings.test else None
 
     def test_digest(self) -> str:
-        return self._public.digest(self.known.classes)
+        return self._public.test.digest(self._public.classes)
+
+    def derivation(self, surveys: Sequence[Survey], public_classes: list[str], demands: Demands) -> Derivation:
+        public = self._public if self.settings.test else None
+        return Derivation(
+            self.settings, surveys, public, _survey_of_test(self.settings, public), public_classes, demands
+        )
+
+    def describe(self, surveys: Sequence[Survey], demands: Demands) -> Description:
+        """From the sites' surveys, in the clients' order. Only the public test set is opened."""
+        settings = self.settings
+        if settings.test and settings.reference >= len(self._public.test):
+            raise InputError(
+                f"data.reference asks for all of the {len(self._public.test)} samples of data.test, or more"
+            )
+        stated = [str(name) for name in settings.classes or ()]
+        public_classes = stated or (in_order(self._public.classes) if settings.test else [])
+        self.known = describe(self.derivation(surveys, public_classes, demands), settings.site_names)
+        return self.known
 
 
 class Pool:
@@ -75,7 +92,7 @@ class Pool:
             settings = settings.model_copy(update={"kind": known.kind})
         classes, codes = (known.classes, known.codes[0] if known.codes else ()) if known else (None, ())
         self.settings, self.clients, self.known = settings, clients, known
-        self.dataset = data = load_dataset(settings, classes, codes)
+        self.dataset = data = load_dataset(settings, classes, codes, known.split_seeds if known else {})
         owners = [rows.owners for rows in (data.train, data.test) if rows.owners is not None]
         found = client_names(np.concatenate(owners)) if owners and settings.owned else []
         self.names = known.client_names if known and found else found
@@ -114,10 +131,10 @@ class Pool:
             return replace(data, train=data.train[self.positions(client)], test=data.train[self._used[:0]])
         return replace(data, train=data.train[self.positions(client)], test=data.test[self._test_owners == client])
 
-    def test(self, without: Sequence[int] = ()) -> Rows:
+    def test(self, without: Sequence[int] = ()) -> tuple[Rows, list[str]]:
         """If it was held out of owners' samples, those of the clients `without` are left out."""
         test, owners = self.dataset.test, self._test_owners
-        return test if owners is None or not without else test[~np.isin(owners, without)]
+        return test if owners is None or not without else test[~np.isin(owners, without)], self.dataset.classes
 
     def reference(self) -> Rows | None:
         return self.dataset.train[self._reference]
@@ -136,7 +153,22 @@ class Pool:
     def _own_test(self) -> Rows:
         return self.dataset.test if self.dataset.test_is_held_out else self.dataset.train[self._used[:0]]
 
-    def describe(self, demands: Demands) -> Description:
+    def derivation(self, surveys: Sequence[Survey], public_classes: list[str], demands: Demands) -> Derivation:
+        settings, data = self.settings, self.dataset
+        public = None if self._test_owners is not None else replace(data, test=data.test.anonymous())
+        test = _survey_of_test(settings, public, None if settings.test else self.holds)
+        return Derivation(settings, surveys, public, test, public_classes, demands)
+
+    def _public_classes(self) -> list[str]:
+        """Those that the data lists, or else those of the test set and of the samples that no client gets."""
+        data = self.dataset
+        if data.lists_classes:
+            return data.classes
+        labels = set(data.test.y.tolist() if self._test_owners is None else ())
+        labels |= set(() if self.settings.owned else np.delete(data.train.y, self._used).tolist())
+        return in_order(data.classes[label] for label in labels)
+
+    def describe(self, _: Sequence[Survey], demands: Demands) -> Description:
         settings, data, surveys = self.settings, self.dataset, []
         with about("data.path", settings.path or settings.name):
             refuse_mixtures(settings, data.train, self._own_test())
@@ -145,12 +177,8 @@ class Pool:
                 if settings.owned:
                     refuse_mixtures(settings, own.train, own.test)
                 surveys.append(summary(settings, data, own.train, own.test, self.holds))
-        public = None if self._test_owners is not None else replace(data, test=data.test.anonymous())
-        found = Council(settings, surveys, self.names, public, demands, self.holds).describe(data.classes)
-        assert found.public
-        nobodys = np.union1d(np.delete(data.train.y, self._used), public.test.y if public else []).astype(int)
-        if data.lists_classes or not settings.owned:
-            found.public["classes"] = data.classes if data.lists_classes else [data.classes[y] for y in nobodys]
+        found = describe(self.derivation(surveys, self._public_classes(), demands), self.names)
+        self.dataset = data.under_classes(found.classes)
         if data.unused:
             found.notes.append(f"not used from {settings.path}: {listed(data.unused)}")
         if data.train.owners is not None and not settings.owned:
@@ -164,24 +192,16 @@ class Pool:
         fits = not isinstance(data.train.x, ImageFiles) or data.train.x.fit_in_memory(found.shape)
         for rows in () if fits else (data.train, data.test):
             rows.x.refuse_torn()
-        digest = self.digest(found) if fits and not data.by_row else None
-        return replace(found, digest=digest, codes=[list(data.codes)], held_out=found.held_out if data.by_row else None)
+        return replace(found, codes=[list(data.codes)], held_out=found.held_out if data.by_row else None)
 
-    def signed(self, description: Description) -> bool:
-        """Runs of format 1 did not record this."""
-        if description.signed is not None:
-            return description.signed
-        return description.white == 1 and white_of(self.dataset.train.x) is None
 
-    def digest(self, description: Description) -> str:
-        """Of all arrays or images together, as runs of format 1 took it."""
-        data, total = self.dataset, hashlib.sha256()
-        pair: list[Any] = [data.train.x, data.test.x]
-        if isinstance(pair[0], ImageFiles):
-            pair = [x.pixels(description.shape, description.wide_white) for x in pair]
-        elif data.kind == "images" and not self.signed(description):
-            in_bytes = description.white == 255 and pair[0].dtype == pair[1].dtype == np.uint8
-            pair = pair if in_bytes else [x.clip(0) / np.float32(description.white) for x in pair]
-        for array in (pair[0], data.train.y, pair[1], data.test.y):
-            total.update(np.ascontiguousarray(array).data)
-        return total.hexdigest()
+def _survey_of_test(
+    settings: DataSettings, public: Dataset | None, holds: dict[str, Holds] | None = None
+) -> Survey | None:
+    if public is None:
+        return None
+    nothing = public.test[public.test.y < 0]
+    with about("data.test", settings.test or settings.path or settings.name):
+        if settings.test:
+            refuse_mixtures(settings, public.test, nothing)
+        return summary(settings, public, public.test, nothing, holds)

@@ -1,7 +1,7 @@
 """Open what a config names: one site, the public test set, or data in one place."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -56,19 +56,22 @@ def load_public(settings: DataSettings, with_ids: bool = False) -> Dataset | Non
     return replace(public, train=public.test, test=public.train if with_ids else public.train.anonymous())
 
 
-def load_dataset(settings: DataSettings, classes: list[str] | None = None, codes: Sequence[int] = ()) -> Dataset:
-    """Data in one place, with its test split. `classes` and `codes` are those that a run has recorded."""
+def load_dataset(
+    settings: DataSettings,
+    classes: list[str] | None = None,
+    codes: Sequence[int] = (),
+    split_seeds: Mapping[str, int] | None = None,
+) -> Dataset:
+    """Data in one place, with its test split. The other arguments are those that a run has recorded."""
     where = settings.path or settings.name
     if settings.path is None:
         data = _with_listed_classes(load_standard(settings.name, settings.root or Path("data").absolute()), settings)
     else:
         data = _read(settings, "data.path", settings.path, codes)
     public = load_public(settings)
-    if public and not classes:
-        classes = data.classes if data.lists_classes else in_order(data.classes + public.classes)
-    if classes:
-        with about("data.path", where):
-            data = data.relabelled(classes, "the run's classes")
+    if not classes:
+        classes = data.classes if data.lists_classes else in_order(data.classes + (public.classes if public else []))
+    data = data.under_classes(classes)
     if public:
         with about("data.test", settings.test or ""):
             data = replace(
@@ -78,7 +81,7 @@ def load_dataset(settings: DataSettings, classes: list[str] | None = None, codes
     if fitted or is_table(where) or data.has_ids or data.kind not in ("images", "features"):
         data = replace(data, by_row=True).split_by_row()
     else:
-        data = data.split_by_class()
+        data = data.split_by_class((split_seeds or {}) if settings.owned and not data.lists_classes else None)
     if len(data.classes) < 2 or not len(data.test):
         raise InputError(f"data.path: {where} needs two classes or more, and samples enough for a test split")
     return data

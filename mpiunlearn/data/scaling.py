@@ -1,7 +1,7 @@
 """Input normalisation: from the config, from public data, or fitted on sums that a restart can take again."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,8 +15,7 @@ COLOUR = ([0.5], [0.25])
 ROUNDING = 1e-14
 SLACK = 16.0
 MOMENTS = ("count", "sum", "squares")
-# Digits of 32 bits leave room in an int64 for the carries, and 16 of them span the squares of all float32 values.
-DIGIT, DIGITS, POINT = 32, 16, 208
+FEWEST_VALUES = 5
 LARGEST = float(np.finfo(np.float32).max)
 
 Sums = dict[str, list[float]]
@@ -44,19 +43,9 @@ def sums_of(x: np.ndarray) -> Sums:
     return sums
 
 
-def moments_of(sums: Sums) -> dict[str, np.ndarray]:
-    """Each sum as a row of fixed-point digits. Clients' moments add up to the same bits in any order."""
-
-    def digits(value: float) -> list[int]:
-        whole = int(math.ldexp(value, POINT))
-        return [(whole >> DIGIT * place) % 2**DIGIT for place in range(DIGITS - 1)] + [whole >> DIGIT * (DIGITS - 1)]
-
-    return {key: np.array([*map(digits, sums[key])], np.int64).reshape(-1, DIGITS) for key in MOMENTS}
-
-
-def _values(digits: np.ndarray) -> np.ndarray:
-    wholes = (sum(int(digit) << DIGIT * place for place, digit in enumerate(row)) for row in digits)
-    return np.array([whole / 2**POINT for whole in wholes], np.float64)
+def pooled(parts: Sequence[Sums]) -> Sums:
+    """The sums of several clients' rows together. They have the same bits in any order."""
+    return {key: list(map(math.fsum, zip(*(part[key] for part in parts), strict=True))) for key in MOMENTS}
 
 
 @dataclass(frozen=True)
@@ -73,13 +62,34 @@ class Scaling:
     slack: float = 0.0
 
     @classmethod
-    def fit(cls, moments: Mapping[str, np.ndarray]) -> "Scaling":
-        """From `moments_of` some rows, or the sum of several clients'."""
-        count, total, squares = (_values(moments[key]) for key in MOMENTS)
+    def fit(cls, sums: Sums) -> "Scaling":
+        """The very mean and deviation, which only public data may give."""
+        count, total, squares = (np.array(sums[key], np.float64) for key in MOMENTS)
         mean = total / np.maximum(count, 1)
         variance = squares / np.maximum(count, 1) - mean**2
         varies = variance > ROUNDING * mean**2
         return cls(mean.tolist(), np.sqrt(np.where(varies, variance, 1)).tolist(), np.flatnonzero(~varies).tolist())
+
+    @classmethod
+    def coarse(cls, sums: Sums) -> "Scaling":
+        """For clients' rows: the deviation rounded to a power of two, and the mean to a quarter of that.
+
+        Exports publish the scaling, and two precise ones, from before and after an erasure, would give the record.
+        """
+        precise = cls.fit(sums)
+        means, deviations, constant = [], [], []
+        for feature, (count, total, squares) in enumerate(zip(*(sums[key] for key in MOMENTS), strict=True)):
+            # Flags of 0 and 1 need no scale, and any would tell whether somebody has a rare one.
+            mean, deviation = 0.0, 1.0
+            is_flag = count >= FEWEST_VALUES and total == squares
+            if count < FEWEST_VALUES or (feature in precise.constant and not is_flag):
+                constant.append(feature)
+            elif not is_flag:
+                deviation = 2.0 ** round(math.log2(precise.std[feature]))
+                mean = round(4 * precise.mean[feature] / deviation) * deviation / 4
+            means.append(mean)
+            deviations.append(deviation)
+        return cls(means, deviations, constant)
 
     @classmethod
     def of_features(cls, x_test: np.ndarray) -> "Scaling":

@@ -1,5 +1,6 @@
 """What a site tells the others of its data: counts, column names, levels and sums, and no record."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -33,6 +34,8 @@ class Survey(BaseModel):
     has_ids: bool
     columns: dict[str, Holds] = {}
     levels: dict[str, list[str]] = {}
+    single_levels: dict[str, list[str]] = {}
+    """Those of the `levels` that one person alone has."""
     traits: dict[str, Any] = {}
     sums: Sums = {}
     found: list[str] = []
@@ -44,7 +47,7 @@ class Survey(BaseModel):
     def blank(self) -> "Survey":
         """Stands in for a site like this one that cannot be seen from here."""
         empty: dict[str, Any] = {"counts": {}, "classes": [], "held_out": 0, "levels": {}, "traits": {}, "digest": ""}
-        empty |= {"columns": dict.fromkeys(self.columns, "nothing"), "found": [], "unused": []}
+        empty |= {"columns": dict.fromkeys(self.columns, "nothing"), "single_levels": {}, "found": [], "unused": []}
         return self.model_copy(update=empty | {"sums": {key: [0.0] * len(sums) for key, sums in self.sums.items()}})
 
 
@@ -100,7 +103,8 @@ def summary(
         levels = {name: table.levels(name) for name in x.names if holds[name] == "levels"}
         for name in levels.keys() & declared.keys():
             levels[name] = sorted({level if level in declared[name] else "" for level in levels[name]})
-        facts |= {"header": x.names, "columns": holds, "levels": levels}
+        singles = {name: _single_levels(table.cells(name), _people(train, held)) for name in levels.keys() - declared}
+        facts |= {"header": x.names, "columns": holds, "levels": levels, "single_levels": dict(sorted(singles.items()))}
     elif isinstance(x, ImageFiles):
         files = together(train, held)
         facts = {"form": "a folder", "shape": [], "traits": files.traits() if len(files) else {}}
@@ -121,6 +125,18 @@ def summary(
         digest=train.digest(data.classes),
         **facts,
     )
+
+
+def _people(train: Rows, held: Rows) -> np.ndarray:
+    """Whose each row is, in the order of `together`."""
+    if train.groups is None or held.groups is None:
+        return np.arange(len(train) + len(held))
+    return np.concatenate([train.groups, held.groups])
+
+
+def _single_levels(cells: np.ndarray, people: np.ndarray) -> list[str]:
+    holders = Counter(level for level, _ in set(zip(cells, people, strict=True)) if level)
+    return sorted(level for level, count in holders.items() if count == 1)
 
 
 def together(train: Rows, held: Rows) -> Any:

@@ -13,7 +13,7 @@ from mpiunlearn.experiment.privacy_checks import check_privacy, check_solving
 from mpiunlearn.methods.base import Situation
 from mpiunlearn.methods.exactness import derive
 from mpiunlearn.methods.policy import phases_of, tolerates_staggering
-from mpiunlearn.protocol.plan import Phase
+from mpiunlearn.protocol.plan import Phase, Request
 from mpiunlearn.traces.registry import Kinds, by_name
 
 
@@ -35,8 +35,9 @@ def _check_watching(experiment: Experiment) -> list[str]:
     if experiment.config.logging.tensorboard and not find_spec("tensorboard"):
         raise InputError("logging.tensorboard needs the package: pip install 'mpiunlearn[tensorboard]'")
     leavers = {request.client for request in experiment.scripted_requests() if request.departs}
-    if experiment.canaries and experiment.config.events and experiment.canaries.client not in leavers:
-        name = experiment.name_of(experiment.canaries.client)
+    canaries = experiment.canaries()
+    if canaries and experiment.config.events and canaries.client not in leavers:
+        name = experiment.name_of(canaries.client)
         return [f"canary.client: no event takes client {name} away, so its canaries test none of the events"]
     return []
 
@@ -52,7 +53,7 @@ def _check_methods(experiment: Experiment) -> list[str]:
         for phase in phases:
             if flaw := _flaw_of(phase, by_name(method.traces), method.scopes):
                 raise InputError(f"{key}: the phase {phase.name!r} {flaw}")
-        if flaw := derive(method, phases, [], experiment.description.fitted)[1]:
+        if flaw := derive(method, phases, [Request("leave", 0, -1)], experiment.description)[1]:
             warnings.append(f"{key}: {flaw}; its receipts will say `exact: false`")
     if policy.fallback and not policy.fallback.can_stand_in:
         raise InputError("unlearning.fallback: a fallback must need nothing from the leaver, as rebuild or retrain")

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.description import Support
-from mpiunlearn.data.names import class_index, listed
+from mpiunlearn.data.names import listed
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.methods.registry import able_to_forget
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Job, Request
@@ -22,6 +21,7 @@ def check_data(experiment: Experiment) -> list[str]:
     warnings = [*data.notes, *_ignored(experiment), *_raw_samples(experiment)]
     if not _knows_all(experiment):
         return warnings
+    _refuse_classes_without_outputs(experiment)
     if absent := [name for name, held in zip(data.classes, np.any(data.class_counts, axis=0), strict=True) if not held]:
         warnings.append(f"no client has samples of these classes: {listed(absent)}")
     if empty := [experiment.name_of(client) for client, size in enumerate(sizes) if not size]:
@@ -69,7 +69,7 @@ def _check_backdoor(experiment: Experiment, sizes: list[int]) -> list[str]:
         return []
     size = sizes[experiment.number_of(backdoor.client, "backdoor.client")]
     if backdoor.target is not None:
-        class_index(experiment.description.classes, backdoor.target, "backdoor.target")
+        experiment.description.class_named(backdoor.target, "backdoor.target")
     warning = f"the backdoored client has only {size} samples, so the marker may not take hold"
     if not experiment.config.data.owned:
         warning += f"; data.partition.typical={backdoor.client} gives it a shard of average size"
@@ -78,7 +78,9 @@ def _check_backdoor(experiment: Experiment, sizes: list[int]) -> list[str]:
 
 def _ignored(experiment: Experiment) -> list[str]:
     settings, data = experiment.config.data, experiment.description
-    arrays = data.kind != "images" or not (settings.sites or (settings.path and settings.path.is_dir())) or data.whites
+    arrays = (
+        data.kind != "images" or not (settings.sites or (settings.path and settings.path.is_dir())) or data.own_whites
+    )
     table = data.columns or data.kind == "text"
     partition = settings.partition
     channels, *sides = data.shape or [0]
@@ -138,7 +140,7 @@ def _raw_samples(experiment: Experiment) -> list[str]:
 
 def _check_script(experiment: Experiment) -> list[str]:
     """What the scripted requests would leave in the model, or take out of it, each said once."""
-    data, method = experiment.description, experiment.policy.method
+    method = experiment.policy.method
     present = set(range(experiment.clients)) - experiment.script.latecomers
     forgets: list[Request] = []
     said, warnings = set(rare_classes(experiment, present)), []
@@ -150,21 +152,31 @@ def _check_script(experiment: Experiment) -> list[str]:
             continue
         else:
             present.discard(event.client)
-        supports = (_without(experiment, each, forgets) for each in data.supports if each["client"] in present)
-        inexact = (
-            [f"will not be exact: {why}" for why in data.unsupported(supports)] if method.exact and data.public else []
-        )
         rare = rare_classes(experiment, present, forgets) if "sketch" in method.traces else []
-        warnings += [f"events.{event.serial} {why}" for why in inexact if why not in said]
         warnings += [f"after events.{event.serial}, {why}" for why in rare if why not in said]
-        said |= {*inexact, *rare}
+        said |= set(rare)
     return warnings
 
 
-def _without(experiment: Experiment, support: Support, forgets: list[Request]) -> Support:
-    own = (request for request in forgets if request.client in (support["client"], ALL_CLIENTS))
-    gone = {experiment.description.classes[label] for request in own for label in experiment.classes_of(request)}
-    return {**support, "classes": [name for name in support["classes"] if name not in gone]}
+def _refuse_classes_without_outputs(experiment: Experiment) -> None:
+    """An exact request leaves outputs only for the classes of those who are there, so nobody may bring another."""
+    data, script = experiment.description, experiment.script
+    if "data.classes" not in data.from_clients or not experiment.policy.method.exact or experiment.policy.method.final:
+        return
+    held = np.array(data.class_counts) > 0
+    present = set(range(experiment.clients)) - script.latecomers
+    outputs, public = np.ones(len(data.classes), bool), np.isin(data.classes, data.public_classes)
+    for event in script.events:
+        if event.action not in ("join", "rejoin"):
+            present -= set() if event.action == "forget" else {event.client}
+            outputs = public | held[sorted(present)].any(axis=0)
+            continue
+        present.add(event.client)
+        if lost := np.array(data.classes)[held[event.client] & ~outputs].tolist():
+            raise InputError(
+                f"events.{event.serial}: client {experiment.name_of(event.client)} brings the class {listed(lost)},"
+                " for which an earlier request leaves the model no output; list all classes under data.classes"
+            )
 
 
 def _check_requests(experiment: Experiment, sizes: list[int]) -> None:
@@ -178,8 +190,8 @@ def _check_requests(experiment: Experiment, sizes: list[int]) -> None:
                 f"events.{serial}: {config.unlearning.method} cannot serve a {event.scope}-level request;"
                 f" set unlearning.method to one of {', '.join(able_to_forget(event.scope))}"
             )
-        if _knows_all(experiment):
-            experiment.classes_of(Request("forget", client, serial))
+        for name in event.classes if _knows_all(experiment) else ():
+            experiment.description.class_named(name, f"events.{serial}.classes")
         if event.samples and experiment.description.knows(client) and max(event.samples) >= sizes[client]:
             raise InputError(
                 f"events.{serial}.samples: client {event.client} has {sizes[client]} samples, numbered from 0"

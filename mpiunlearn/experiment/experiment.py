@@ -9,16 +9,17 @@ import networkx as nx
 import numpy as np
 import torch
 
+from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.data.canary import Canaries
-from mpiunlearn.data.description import Description, Support
-from mpiunlearn.data.federation import Arrays, Federation
+from mpiunlearn.data.description import Description
+from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.federation import Federation
 from mpiunlearn.data.holdings import Pool
 from mpiunlearn.data.ids import RecordId, owners_of
 from mpiunlearn.data.images import joined
-from mpiunlearn.data.names import class_index, client_number
-from mpiunlearn.data.scaling import Scaling, moments_of, sums_of
+from mpiunlearn.data.names import client_number
 from mpiunlearn.data.survey import Survey, survey
 from mpiunlearn.data.twins import twins_of
 from mpiunlearn.experiment.config import Config
@@ -27,6 +28,7 @@ from mpiunlearn.experiment.graphs import build_graph
 from mpiunlearn.learning.learner import Learner
 from mpiunlearn.learning.models.building import demands_of
 from mpiunlearn.learning.trainer import Source, Trainer
+from mpiunlearn.learning.training import TrainSettings
 from mpiunlearn.methods.policy import Policy
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.protocol.timeline import Script
@@ -37,7 +39,7 @@ class Experiment:
 
     With a description, or with the `surveys` of all sites, a method that takes a client opens that client's site and
     public files, and no others. Those that take `requests` give the same whether or not the rows that the requests
-    name are still there. `scaling` takes the place of the description's.
+    name are still there. `encoding` takes the place of the one that the run began with.
     """
 
     def __init__(
@@ -54,7 +56,7 @@ class Experiment:
         self.has_hub = fedavg and self.graph.degree(self.clients - 1) < self.clients - 1
         self._readers: set[int] = set()
         _check_sites(config, self.clients)
-        self.policy = Policy(config.unlearning, self.clients, lambda: self.description.fitted, config.train.solver)
+        self.policy = Policy(config.unlearning, self.clients, lambda: self.description, config.train.solver)
         names = self._names_for([event.client for event in config.events])
         events = script_events(config.events, self.clients, config.rounds, names)
         training = self.policy.first_round if self.policy.solver else None
@@ -101,14 +103,20 @@ class Experiment:
     def description(self) -> Description:
         return self._description or self.federation.description
 
-    @cached_property
-    def canaries(self) -> Canaries | None:
-        settings = self.config.canary
-        return Canaries(settings, self.description, self.clients, self.config.seed) if settings else None
+    def canaries(self, encoding: Encoding | None = None) -> Canaries | None:
+        if not (settings := self.config.canary):
+            return None
+        client = client_number(self.description.client_names, self.clients, settings.client, "canary.client")
+        return Canaries(settings, encoding or self.description, client, self.config.seed)
 
-    def planted(self, samples: Arrays, owners: Iterable[int]) -> Arrays:
+    def planted(self, samples: Arrays, owners: Iterable[int], encoding: Encoding | None = None) -> Arrays:
         """With the canaries, if they belong to one of these clients. They go only when their client does."""
-        return self.canaries.added_to(samples) if self.canaries and self.canaries.client in owners else samples
+        settings = self.config.canary
+        if settings and self.number_of(settings.client, "canary.client") in owners:
+            canaries = self.canaries(encoding)
+            assert canaries
+            return canaries.added_to(samples)
+        return samples
 
     def release_data(self) -> None:
         """Let go of every raw row. The next use reads the files as they are then."""
@@ -125,14 +133,31 @@ class Experiment:
         share = self.config.participation
         return share == 1 or client in _participants(self.config.seed, self.clients, share, round)
 
-    def client(self, number: int, device: torch.device, source: Source | None = None) -> Trainer:
-        config, data = self.config, self.description
-        shape, classes, flips = tuple(data.shape), len(data.classes), config.data.flips
-        trainer = Trainer(
-            number, config.seed, device, config.model, config.train, shape, classes, flips, source or self, data.kind
+    def client(
+        self, number: int, device: torch.device, source: Source | None = None, encoding: Encoding | None = None
+    ) -> Trainer:
+        config, data = self.config, encoding or self.description
+        train, shape, classes, flips = self._train_for(data), tuple(data.shape), len(data.classes), config.data.flips
+        return Trainer(
+            number, config.seed, device, config.model, train, shape, classes, flips, source or self, data.kind
         )
-        trainer.sketches_whole = not data.digests
-        return trainer
+
+    def _train_for(self, encoding: Encoding) -> TrainSettings:
+        """A list of class weights goes by the classes that the run began with."""
+        train, data = self.config.train, self.description
+        if not isinstance(train.class_weights, list) or (encoding.classes == data.classes and not data.positions):
+            return train
+        at_position = data.positions or {str(position): name for position, name in enumerate(data.classes)}
+        weights = {name: train.class_weights[int(position)] for position, name in at_position.items()}
+        return train.model_copy(update={"class_weights": [weights.get(name, 1.0) for name in encoding.classes]})
+
+    def description_after_purge(self, encoding: Encoding) -> Description:
+        """The description with this later encoding in place of the first."""
+        config = self.config
+        named = [name for event in config.events for name in event.classes]
+        named += [config.backdoor.target] if config.backdoor and config.backdoor.target is not None else []
+        weighted = range(len(config.train.class_weights)) if isinstance(config.train.class_weights, list) else ()
+        return self.description.under(encoding, [name for name in named if isinstance(name, int)], weighted)
 
     @cached_property
     def names(self) -> list[str]:
@@ -168,47 +193,52 @@ class Experiment:
             self.asked(EventSettings.model_validate(self.look_up(serial)), serial)
         return self._events[serial]
 
-    def classes_of(self, request: Request) -> list[int]:
-        names = [] if request.departs else self.event_of(request.serial).classes
-        key = f"events.{request.serial}.classes" if request.serial < len(self.config.events) else "--class"
-        return [class_index(self.description.classes, name, key) for name in names]
+    def class_names_of(self, request: Request) -> list[str]:
+        """The classes that a request names. A purge may since have taken them out of the description."""
+        names = []
+        for name in [] if request.departs else self.event_of(request.serial).classes:
+            try:
+                names.append(self.description.class_named(name, "classes"))
+            except InputError:
+                names.append(str(name))
+        return names
+
+    def classes_of(self, request: Request, encoding: Encoding | None = None) -> list[int]:
+        """The outputs of the model that a request names."""
+        outputs = (encoding or self.description).outputs_for(self.class_names_of(request))
+        return outputs[outputs >= 0].tolist()
 
     def scripted_requests(self) -> list[Request]:
         events = (event for event in self.script.events if event.action not in ("join", "rejoin"))
         return [Request("forget" if e.action == "forget" else "leave", e.client, e.serial) for e in events]
 
-    def shard(self, client: int, scaling: Scaling | None = None) -> Arrays:
+    def shard(self, client: int, encoding: Encoding | None = None) -> Arrays:
         """All that the client's file now holds for training."""
-        return self.federation.shard(client, scaling)
+        return self.federation.shard(client, encoding)
 
-    def remaining(self, client: int, requests: Iterable[Request], scaling: Scaling | None = None) -> Arrays:
+    def remaining(self, client: int, requests: Iterable[Request], encoding: Encoding | None = None) -> Arrays:
         """The shard without what the requests name. A leaver's file is not opened."""
         requests = list(requests)
         if _has_left(client, requests):
-            return self.federation.nothing()
-        return self.federation.shard(client, scaling, self._kept(client, requests))
+            return self.federation.nothing(encoding)
+        return _with_outputs(self.federation.shard(client, encoding, self._kept(client, requests)))
 
     def digest(self, client: int, requests: Iterable[Request] = ()) -> str:
-        """Of the raw rows behind `remaining`, so it does not depend on the scaling."""
+        """Of the raw rows behind `remaining`, so it does not depend on the encoding."""
         requests = list(requests)
         if _has_left(client, requests):
             return ""
         own = self.federation.own(client)
         return own.train[self._kept(client, requests)].digest(own.classes)
 
-    def moments(self, client: int, requests: Iterable[Request] = ()) -> Arrays:
-        """Of the raw rows behind `remaining`. `Scaling.fit` takes their sum over clients, in any order."""
+    def survey_after(self, client: int, requests: Iterable[Request]) -> Survey:
+        """Of the rows that remain, held-out ones included."""
         requests = list(requests)
-        if _has_left(client, requests):
-            return moments_of(sums_of(np.zeros((0, len(self.description.mean)))))
-        return self.federation.moments(client, self._kept(client, requests))
+        return self.federation.survey(client, self._kept(client, requests), self._kept_held_out(client, requests))
 
-    def support(self, client: int, requests: Iterable[Request] = ()) -> Support:
-        """What the client's remaining rows back, for `Description.unsupported`."""
-        requests = list(requests)
-        if _has_left(client, requests):
-            return Support(client=client, classes=[], columns={}, traits={})
-        return self.federation.support(client, self._kept(client, requests), self._kept_held_out(client, requests))
+    def derive(self, surveys: Sequence[Survey]) -> Encoding:
+        """The encoding that these surveys call for. No site is opened."""
+        return self.federation.derive(surveys, demands_of(self.config.model))
 
     def within_reach(self, clients: Iterable[int]) -> list[int]:
         """Those whose rows can be read on this host."""
@@ -253,18 +283,18 @@ class Experiment:
         return self.description.held_out is None
 
     def test_set(
-        self, client: int, limit: int | None = None, requests: Iterable[Request] = (), scaling: Scaling | None = None
+        self, client: int, limit: int | None = None, requests: Iterable[Request] = (), encoding: Encoding | None = None
     ) -> Arrays:
         """The public test set, or else what remains of the client's own held-out rows."""
         requests = list(requests)
         if self.has_public_test:
-            return self.federation.test(limit, scaling, [request.client for request in requests if request.departs])
+            return self.federation.test(limit, encoding, [request.client for request in requests if request.departs])
         if _has_left(client, requests):
-            return self.federation.nothing()
-        return self.federation.held_out(client, limit, scaling, self._kept_held_out(client, requests))
+            return self.federation.nothing(encoding)
+        return _with_outputs(self.federation.held_out(client, limit, encoding, self._kept_held_out(client, requests)))
 
-    def reference(self, scaling: Scaling | None = None) -> Arrays:
-        return self.federation.reference(scaling)
+    def reference(self, encoding: Encoding | None = None) -> Arrays:
+        return self.federation.reference(encoding)
 
     def mask(self, requests: Iterable[Request], client: int, labels: np.ndarray) -> np.ndarray:
         """Which samples of a client's shard these requests ask to forget. For ids, the file is read."""
@@ -289,18 +319,18 @@ class Experiment:
                     f"client {self.name_of(client)} has lost rows, so samples can no longer be named by position;"
                     " put the rows back"
                 )
-            mask |= np.isin(labels, self.classes_of(request))
+            mask |= self._of_its_classes(request, client, labels)
             mask[event.samples] = True
         return mask
 
     def forget_set(
-        self, requests: list[Request], scaling: Scaling | None = None, clients: Iterable[int] | None = None
+        self, requests: list[Request], encoding: Encoding | None = None, clients: Iterable[int] | None = None
     ) -> Arrays:
         """The real samples under these requests, at these clients or at all. For evaluation and oracles only."""
-        owners, parts = {request.client for request in requests}, [self.federation.nothing()]
+        owners, parts = {request.client for request in requests}, [self.federation.nothing(encoding)]
         for client in range(self.clients) if clients is None else clients:
             if owners & {client, ALL_CLIENTS}:
-                parts.append(self.federation.shard(client, scaling, ~self._kept(client, requests)))
+                parts.append(self.federation.shard(client, encoding, ~self._kept(client, requests)))
         return {key: joined([part[key] for part in parts]) for key in ("x", "y")}
 
     def _kept(self, client: int, requests: list[Request]) -> np.ndarray:
@@ -311,14 +341,23 @@ class Experiment:
         named = np.zeros(len(rows), dtype=bool)
         for request in requests:
             if request.client in (client, ALL_CLIENTS):
-                named |= np.isin(rows.y, self.classes_of(request)) | rows.named(self.event_of(request.serial).ids)
+                named |= self._of_its_classes(request, client, rows.y) | rows.named(self.event_of(request.serial).ids)
         return ~named
+
+    def _of_its_classes(self, request: Request, client: int, labels: np.ndarray) -> np.ndarray:
+        return np.isin(self.federation.own(client).classes, self.class_names_of(request))[labels]
 
 
 @lru_cache(maxsize=64)
 def _participants(seed: int, clients: int, share: float, number: int) -> frozenset[int]:
     order = generator(seed, EVERYONE, "participants", number).permutation(clients)
     return frozenset(order[: max(1, round(share * clients))].tolist())
+
+
+def _with_outputs(samples: Arrays) -> Arrays:
+    """A client that comes back may bring a class whose output went with it."""
+    known = samples["y"] >= 0
+    return samples if known.all() else {key: values[known] for key, values in samples.items()}
 
 
 def _has_left(client: int, requests: list[Request]) -> bool:

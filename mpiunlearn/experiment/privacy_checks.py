@@ -1,7 +1,7 @@
 """What can be found wrong with a model that is solved rather than trained, and with `privacy`."""
 
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.description import TRAITS
+from mpiunlearn.data.names import listed
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.protocol.plan import ALL_CLIENTS
@@ -37,14 +37,11 @@ def check_privacy(experiment: Experiment) -> list[str]:
         raise InputError(
             f"privacy: rounds of {config.train.optimizer} send weights that have no noise; set train.optimizer=tally"
         )
-    if data.fitted:
-        raise InputError("privacy: the scaling would be fitted on the clients' rows; state data.normalise or data.test")
-    voted = [
-        f"clients' images decide {TRAITS[trait][0]}; state {TRAITS[trait][1]} or data.test" for trait in data.voted
-    ]
-    for why in [*data.unsupported([]), *voted]:
-        why = why.replace("data that is forgotten", "the clients' rows")
-        raise InputError(f"privacy: the model's inputs and outputs must be public, but {why}")
+    if data.from_clients or data.entangled:
+        mend = (
+            f"state {listed(data.from_clients)}, or name a public data.test" if data.from_clients else data.entangled[0]
+        )
+        raise InputError(f"privacy: the model's inputs and outputs must not depend on the clients' rows; {mend}")
     for name, kind in tracing.recorded(experiment).items():
         if not kind.can_be_private():
             raise InputError(f"privacy: this config makes a {name} of each client's data, and that has no noise")

@@ -88,10 +88,10 @@ def _asks_too(experiment: Experiment, old: Experiment, request: RequestStatus) -
     ours = [
         (e, settings) for e, settings in events if e.action == "forget" and e.client in (request.key[1], ALL_CLIENTS)
     ]
-    classes = {label for e, _ in ours for label in experiment.classes_of(Request("forget", e.client, e.serial))}
+    classes = {name for e, _ in ours for name in experiment.class_names_of(Request("forget", e.client, e.serial))}
     theirs = old.event_of(request.serial)
     return (
-        set(old.classes_of(Request(*request.key))) <= classes
+        set(old.class_names_of(Request(*request.key))) <= classes
         and set(theirs.samples) <= {sample for _, settings in ours for sample in settings.samples}
         and set(map(str, theirs.ids)) <= {str(name) for _, settings in ours for name in settings.ids}
     )

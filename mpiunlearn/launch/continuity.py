@@ -63,24 +63,21 @@ def refuse_differences(experiment: Experiment, other: RunFolder, flag: str) -> N
 
 def refuse_changed_data(experiment: Experiment, other: RunFolder, tick: int | None, flag: str) -> None:
     """What has been forgotten may be gone. A site that only its rank may open is checked there."""
-    config, data = experiment.config, experiment.description
+    config = experiment.config
     news = news_for(experiment, other, tick)
     present = set(range(experiment.clients) if tick is None else checkpoints.clients_at(other, tick))
     present -= {item.client for item in news if item.needs_nothing}
-    untouched = len(present) == experiment.clients and not news
     try:
         for client in sorted(present) if not config.data.sites or config.transport == "memory" else ():
-            untouched &= not check_rows(experiment, other, tick, client).applied
-        # The first release kept one digest of all the data, which tells nothing once an owner has deleted rows.
-        if (data.digests or untouched or not config.data.owned) and not experiment.federation.public_intact():
+            check_rows(experiment, other, tick, client)
+        if not experiment.federation.public_intact():
             raise InputError("the data has changed since the run")
     except InputError as error:
         raise InputError(f"{flag}: {other.path} cannot go on: {error}") from error
 
 
-def check_rows(experiment: Experiment, folder: RunFolder, tick: int | None, client: int) -> Holding:
+def check_rows(experiment: Experiment, folder: RunFolder, tick: int | None, client: int) -> None:
     holding = Holding(experiment, client, partial(on_record, folder))
     if tick is not None:
         holding.load(checkpoints.read(folder, tick, client, with_arrays=False).facts.worker)
     holding.check()
-    return holding

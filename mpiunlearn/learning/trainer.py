@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mpiunlearn.common.arrays import nest, under
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
+from mpiunlearn.data.survey import Survey
 from mpiunlearn.learning.adamw import AdamW
 from mpiunlearn.learning.body import Body, Recipe, shared_body
 from mpiunlearn.learning.models.building import Shape, build_module, example_for
@@ -31,7 +32,7 @@ class Source(Protocol):
 
     def reference(self) -> Arrays: ...
 
-    def moments(self, client: int) -> Arrays: ...
+    def survey(self, client: int) -> Survey: ...
 
 
 @dataclass
@@ -59,8 +60,6 @@ class Trainer:
     own_weight: float = 1.0
     progress: Callable[[int, int], None] = lambda done, total: None
     commons: Commons | None = None
-    sketches_whole: bool = False
-    """Runs of the first release sketched all of a client's images at once, however many, and keep those bits."""
     _adamw: AdamW | None = None
 
     @cached_property

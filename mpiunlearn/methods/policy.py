@@ -8,9 +8,10 @@ from pydantic import ConfigDict, field_validator, model_validator
 
 from mpiunlearn.common.errors import suggestion
 from mpiunlearn.common.settings import Settings, canonical
+from mpiunlearn.data.description import Description
 from mpiunlearn.learning.learner import Learner
 from mpiunlearn.methods.base import Method, Situation
-from mpiunlearn.methods.exactness import derive
+from mpiunlearn.methods.exactness import derive, derives_again
 from mpiunlearn.methods.registry import BUILT_IN, method_class
 from mpiunlearn.methods.rescaling import RESCALE
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Job, Phase, Request
@@ -59,13 +60,17 @@ class UnlearningSettings(MethodChoice):
 
 class Policy:
     def __init__(
-        self, settings: UnlearningSettings, clients: int, fitted: Callable[[], bool] = bool, solver: str | None = None
+        self,
+        settings: UnlearningSettings,
+        clients: int,
+        data: Callable[[], Description | None] = lambda: None,
+        solver: str | None = None,
     ) -> None:
-        """`fitted` says whether the inputs' scaling comes from the clients' own rows.
+        """`data` gives the description, once a request is planned.
 
         `solver` names a final method that also trains, in place of any steps. To retrain is then to run it again.
         """
-        self.settings, self.clients, self._fitted, self.solver = settings, clients, fitted, solver
+        self.settings, self.clients, self._data, self.solver = settings, clients, data, solver
         self.method = (MethodChoice(method=solver) if solver and settings.method == "retrain" else settings).build()
         self.fallback = settings.fallback.build() if settings.fallback else None
 
@@ -112,8 +117,10 @@ class Policy:
     def _job(self, method: Method, name: str, requests: list[Request], rounds: int) -> Job:
         owners = self.clients if any(r.client == ALL_CLIENTS for r in requests) else len(requests)
         phases = phases_of(method, Situation(rounds, owners))
-        proof, flaw = derive(method, phases, requests, self._fitted())
-        phases = (RESCALE, *phases) if proof and self._fitted() else phases
+        data = self._data()
+        proof, flaw = derive(method, phases, requests, data)
+        if proof and data and derives_again(data, requests):
+            phases = (RESCALE, *phases)
         job = Job(name, tuple(requests), phases, staggers=tolerates_staggering(phases), oracle=method.oracle)
         return replace(job, proof=proof, not_exact=flaw, final=method.final)
 

@@ -1,13 +1,15 @@
-"""Where inputs are scaled by the clients' own means and deviations, an exact restart first takes those again."""
+"""Where the clients' rows decided the model's inputs or outputs, an exact restart first derives those again."""
 
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.survey import Survey
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
-from mpiunlearn.traces.moments import Moments
+from mpiunlearn.traces.survey import SURVEY
 
 
-def _refit(turn: Turn) -> None:
-    turn.rescale(Scaling.fit(turn.total))
+def _derive_again(turn: Turn) -> None:
+    stayers = sorted(turn.total, key=int)
+    turn.rescale([Survey.model_validate_json(turn.total[client].tobytes()) for client in stayers])
 
 
-RESCALE = Phase("rescale", 1, _refit, combine="none", restart=True, sum=Moments.name)
+# All adopt the builder's new initial model, and its encoding with it.
+RESCALE = Phase("rescale", 1, _derive_again, actors="builder", combine="adopt", restart=True, sum=SURVEY)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.survey import Survey
 from mpiunlearn.learning.network import Network
 from mpiunlearn.learning.samples import Arrays, Samples
 from mpiunlearn.learning.trainer import Trainer
@@ -37,8 +37,8 @@ class Turn:
     """An ordinary round's local steps: `train()`, or `train(samples)` on other data."""
     repeat_round: Callable[[int, int], None]
     """The local steps of a past training round, with traces recorded, under a given draw of seeds."""
-    rescale: Callable[[Scaling], None]
-    """Scale this client's inputs otherwise from now on."""
+    rescale: Callable[[list[Survey]], None]
+    """Derive the encoding from these surveys, and take it up."""
 
     @property
     def network(self) -> Network:

@@ -18,14 +18,14 @@ from mpiunlearn.results.run import Run
 from mpiunlearn.results.targets import checked_target, drafting, inputs_of, write_file
 from mpiunlearn.results.unserved import refuse_unserved
 from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder
-from mpiunlearn.store.stored import last_tick, stored_experiment, stored_scaling
+from mpiunlearn.store.stored import last_tick, stored_encoding, stored_experiment
 
 
 def export_model(folder: RunFolder, client: int | None, target: Path) -> list[str]:
     """Write the model, and return warnings. A pretrained one becomes a folder, unless `target` is a .safetensors."""
     warnings = refuse_unserved(folder, client)
     experiment = stored_experiment(folder, initial_weights=False)
-    model, data = experiment.config.model, experiment.description
+    model, data = experiment.config.model, stored_encoding(experiment, folder, last_tick(folder))
     as_folder = bool(model.pretrained) and target.suffix != ".safetensors"
     target = checked_target(target, inputs_of(folder.manifest["config"]))
     _refuse_to_overwrite(target, as_folder)
@@ -34,7 +34,7 @@ def export_model(folder: RunFolder, client: int | None, target: Path) -> list[st
         raise InputError("--to: transformers has no such model with model.expand; name a file, as model.safetensors")
     if model.trainable == "lora":
         merge_adapters(module)
-    steps = data.preprocessing(stored_scaling(experiment, folder, last_tick(folder)))
+    steps = data.preprocessing()
     facts = {
         "format_version": FORMAT_VERSION,
         "client": "average" if client is None else client,

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.store import metrics
+from mpiunlearn.store import checkpoints, metrics
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import read_receipts
 from mpiunlearn.store.status import read_status
@@ -41,11 +41,17 @@ class Run:
         """The run's folder."""
         self.config: dict[str, Any] = self._folder.manifest["config"]
         """The config as a dict, with every default filled in."""
-        self.classes: list[str] = self._folder.manifest["data"]["classes"]
-        """The classes' names, in the order of the model's outputs."""
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes' names, in the order of the model's outputs."""
+        folder = RunFolder(self.path)
+        data = folder.manifest["data"]
+        tick = checkpoints.latest_whole(folder) if "data.classes" in data["from_clients"] else None
+        return data["classes"] if tick is None else checkpoints.classes_at(folder, tick)
 
     @property
     def status(self) -> dict[str, Any]:
@@ -77,7 +83,6 @@ class Run:
 
     def model(self, client: int | None = None, tick: int | None = None) -> "nn.Module":
         """A client's model or the average one, in evaluation mode, from the last or a given checkpoint."""
-        from mpiunlearn.store.checkpoints import clients_at
         from mpiunlearn.store.stored import last_tick, stored_experiment, stored_learner
 
         folder = self._folder
@@ -87,7 +92,7 @@ class Run:
             raise InputError(
                 f"under {experiment.config.unlearning.method} the clients' models have no average; name a client"
             )
-        clients = clients_at(folder, tick) if client is None else [client]
+        clients = checkpoints.clients_at(folder, tick) if client is None else [client]
         return stored_learner(experiment, folder, tick, clients).client.whole_model()
 
     def _table(self, name: str) -> pd.DataFrame:

@@ -14,7 +14,6 @@ from mpiunlearn.client.local_host import LocalHost
 from mpiunlearn.client.loop import ticks
 from mpiunlearn.common.arrays import Arrays, add_into, digest, trace_digest, under
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.scaling import Scaling
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.processor import choose_device, describe_processor, set_up
 from mpiunlearn.methods.rescaling import RESCALE
@@ -25,11 +24,12 @@ from mpiunlearn.results import completeness
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
 from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.migrations.proofs import release_that_recomputes
 from mpiunlearn.store.receipts import BY_CLIENT, predates_input_checks, read_receipts, receipt_file
 from mpiunlearn.store.records import Account, Receipt, Status
 from mpiunlearn.store.requests import purges
 from mpiunlearn.store.status import doubts_of, read_status
-from mpiunlearn.store.stored import stored_experiment
+from mpiunlearn.store.stored import encoding_in, stored_experiment
 
 UNCHECKED = " The version that served it did not check whether this data had decided the classes or the images' format."
 
@@ -104,6 +104,8 @@ def _judge(
         raise Mismatch("it can no longer be checked: a later request, which was not exact, had its checkpoint purged")
     if absent:
         raise Mismatch(f"{checkpoints.path_of(folder, receipt.end_tick, absent[0])} is missing")
+    if release := release_that_recomputes(experiment, receipt):
+        return f"its files and digests are intact. Only mpiunlearn {release}, which served it, can recompute it."
     try:
         proof = _prove(experiment, folder, receipt, stored, with_data)
         return f"verified. {proof}{UNCHECKED * predates_input_checks(folder, receipt)}"
@@ -134,12 +136,12 @@ def _prove(
     attempt = step.attempt
     if not attempt or attempt.end != receipt.end_tick or receipt.id not in {r.name for r in attempt.job.requests}:
         raise Mismatch("the run's own record has no such request at the receipt's ticks")
-    if not attempt.job.proof:
+    if not attempt.job.proof or attempt.job.not_exact:
         raise Mismatch(attempt.job.not_exact or "the method is not exact")
     if not step.stayers <= stored.keys():
         raise Mismatch("the receipt does not cover all stayers")
     accounts = [saved.facts.requests.get(receipt.id, Account()) for saved in stored.values()]
-    if doubts := doubts_of(folder, accounts):
+    if doubts := doubts_of(accounts):
         raise Mismatch(doubts[0])
     if attempt.job.proof == "isolation":
         # Earlier leavers too, since this proof covers theirs once their checkpoints are purged.
@@ -148,8 +150,6 @@ def _prove(
             raise Mismatch(f"clients {holders} still hold what the leaver shared")
         return "Weights were never mixed, and no stayer holds what the leaver shared."
     stayers = {client: stored[client] for client in sorted(step.stayers)}
-    fitted = {client: saved.facts.worker.scaling for client, saved in stayers.items()}
-    scalings = {client: Scaling(**scaling) if scaling else None for client, scaling in fitted.items()}
     # Noise cannot be drawn again.
     with_data, last = with_data and not experiment.config.privacy, attempt.job.phases[-1]
     clients = _replay(experiment, replace(memory, tick=attempt.start), attempt, receipt, stayers, with_data)
@@ -159,8 +159,8 @@ def _prove(
     for stayer in clients:
         if not checked:
             _compare_models(stayer, receipt)
-        if stayer.learning.holding.scaling != scalings[stayer.id]:
-            raise Mismatch(f"client {stayer.id}'s scaling of inputs does not follow from the stayers' sums")
+        if stayer.learning.holding.encoding != encoding_in(experiment, stayers[stayer.id].facts.worker):
+            raise Mismatch(f"client {stayer.id}'s inputs and outputs do not follow from the stayers' surveys")
     summed = any(phase.sum for phase in attempt.job.phases if phase != RESCALE)
     kind = "sketches" if receipt.sketches else "summed traces" if summed else None
     source = f"{len(stayers)} {kind}" if kind else "the stayers' data"

@@ -34,7 +34,7 @@ def write_certificate(folder: RunFolder, status: Status, receipt: Receipt, recei
     settings = manifest["config"]["data"]
     counts = data["class_counts"] if receipt.client is None else [data["class_counts"][receipt.client]]
     since = (later for later in receipts if later.end_tick >= receipt.end_tick)
-    refitted = any("moments" in sums for later in since for sums in later.sums.values())
+    refitted = any(sums.keys() & {"survey", "moments"} for later in since for sums in later.sums.values())
     page = _template().render(
         receipt=receipt,
         asked=next((asked for asked in on_record(folder) if asked.name == receipt.id), None),
@@ -48,7 +48,7 @@ def write_certificate(folder: RunFolder, status: Status, receipt: Receipt, recei
         purged=purges(folder) and status.state != "running" and not returned,
         returned=returned,
         counted=any(map(any, counts)),
-        scaled=data.get("fitted") and not refitted,
+        scaled="data.normalise" in data["from_clients"] and not refitted,
         scripted=_is_scripted(folder, receipt),
         dealt=not settings.get("sites") and settings["partition"]["kind"] != "given",
         covered=any(later.exact and later.end_tick > receipt.end_tick for later in receipts),

@@ -17,6 +17,7 @@ from mpiunlearn.protocol.ledger import Ledger, Notice
 from mpiunlearn.protocol.membership import Cached, Memory
 from mpiunlearn.store import hdf5, packs
 from mpiunlearn.store.folder import RunFolder, publish
+from mpiunlearn.store.migrations.checkpoints import migrated_learning
 from mpiunlearn.store.records import CheckpointFacts
 
 MILESTONE = "milestone"
@@ -135,11 +136,16 @@ def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) ->
         protocol["progress"],
         protocol["idle"],
     )
-    if "sketch" in facts["worker"]:  # as the first release stored a trace's options
-        facts["worker"]["options"] = {"sketch": facts["worker"]["sketch"]}
+    facts["worker"] = migrated_learning(facts["worker"])
     parsed = CheckpointFacts.parse(facts | {"holders": ()}, directory(folder, tick))
     parsed.holders = tuple(facts["holders"])
     return Checkpoint(arrays, parsed, memory)
+
+
+def classes_at(folder: RunFolder, tick: int) -> list[str]:
+    """What the outputs of a checkpoint's models stand for. An exact request may have dropped some."""
+    encodings = (read(folder, tick, client, False).facts.worker.encoding for client in clients_at(folder, tick))
+    return next(encodings, {}).get("classes", folder.manifest["data"]["classes"])
 
 
 def common_memory(folder: RunFolder, tick: int) -> Memory:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mpiunlearn.common.errors import InputError, RunError
+from mpiunlearn.store.migrations.manifest import upgrade
 
 FORMAT_VERSION = 3
 Result = TypeVar("Result")
@@ -115,7 +116,7 @@ class RunFolder:
         if not self.manifest_file.is_file():
             lack = f"it has no {self.manifest_file.name}" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is not a run folder: {lack}; name the folder that `run` got as --out")
-        return read_json(self.manifest_file)
+        return upgrade(read_json(self.manifest_file), self.path)
 
     def client_file(self, client: int) -> Path:
         return self.clients / f"client-{client:04}.json"

@@ -2,15 +2,14 @@
 
 import copy
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.description import Description
-from mpiunlearn.data.scaling import Scaling
 from mpiunlearn.store import checkpoints, metrics, releases
 from mpiunlearn.store.folder import RunFolder, read_json, write_json
 from mpiunlearn.store.records import RequestStatus, Status
 from mpiunlearn.store.requests import scripted_for
+from mpiunlearn.store.stored import stored_encoding, stored_experiment
 
 OF_THE_FORGOTTEN = "forget_accuracy"
 BLANK = {"samples": 0, "weights_sha256": ""}
@@ -25,7 +24,7 @@ def purge(folder: RunFolder, status: Status) -> None:
     end = max(request.ticks[1] for request in settled)
     active = {client.id for client in status.active}
     gone = {r.client for r in settled if r.cause != "forget" and r.client is not None} - active
-    manifest = read_json(folder.manifest_file)
+    manifest = RunFolder(folder.path).manifest
     # One that is to rejoin cannot read its rows without its part of the description.
     for_good = gone - scripted_for(folder, status, "rejoin")
     purged = manifest | {"data": _description(folder, settled, for_good, tick)}
@@ -70,14 +69,10 @@ def _erase_figures(folder: RunFolder, gone: set[int]) -> None:
 
 
 def _description(folder: RunFolder, settled: list[RequestStatus], gone: set[int], tick: int) -> dict:
-    data = Description(**folder.manifest["data"])
-    for client in gone:
-        data = data.without(client)
+    experiment = stored_experiment(folder, initial_weights=False)
+    data = experiment.description_after_purge(stored_encoding(experiment, folder, tick))
     owners = {request.client for request in settled if request.cause == "forget"}
-    # The first release checks a stayer's rows by their counts alone.
-    for client in range(len(data.digests)):
-        if owners & {client, None}:
-            data = replace(data.without(client), whites=data.whites)
-    first = checkpoints.clients_at(folder, tick)[0]
-    fitted = checkpoints.read(folder, tick, first, with_arrays=False).facts.worker.scaling
-    return asdict(data.rescaled(Scaling(**fitted)) if fitted else data)
+    for client in range(experiment.clients):
+        if client in gone or owners & {client, None}:
+            data = data.without(client)
+    return asdict(data)

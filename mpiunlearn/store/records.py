@@ -52,8 +52,6 @@ class Account(Record, kw_only=True, omit_defaults=True):
     finished: float | None = None
     epsilon: float | None = None
     not_exact: list[str] = []
-    support: Any = None
-    """The classes, columns and levels that its remaining rows back, where the model's shape came from the data."""
     caveats: list[str] = []
 
 
@@ -251,9 +249,8 @@ class LearningFacts(Record, kw_only=True):
     """Those of each trace."""
     rows_sha256: str | None = None
     """Of the raw rows that remain."""
-    scaling: dict[str, Any] | None = None
-    """The inputs' scaling, once an exact restart has fitted it again."""
-    support: Any = None
+    encoding: dict[str, Any] = {}
+    """The fields of the encoding in force, where an exact restart may derive them again."""
 
 
 class CheckpointFacts(Record, kw_only=True):

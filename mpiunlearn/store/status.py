@@ -183,7 +183,7 @@ def _request(
     else:
         outcome = "pending" if "pending" in outcomes else "served"
     accounts = [theirs.own for theirs in rows.values() if theirs]
-    doubts = [*row.not_exact, *doubts_of(folder, accounts if outcome == "served" else [])]
+    doubts = [*row.not_exact, *doubts_of(accounts if outcome == "served" else [])]
     return RequestStatus.like(
         row,
         outcome=outcome,
@@ -195,14 +195,9 @@ def _request(
     )
 
 
-def doubts_of(folder: RunFolder, accounts: list[Account]) -> list[str]:
+def doubts_of(accounts: list[Account]) -> list[str]:
     """Why the stayers' accounts of a request rule out that it was exact."""
-    doubts = [why for account in accounts for why in account.not_exact]
-    if supports := [account.support for account in accounts if account.support]:
-        from mpiunlearn.data.description import Description
-
-        doubts += Description(**folder.manifest["data"]).unsupported(supports)
-    return list(dict.fromkeys(doubts))
+    return list(dict.fromkeys(why for account in accounts for why in account.not_exact))
 
 
 def _too_late(records: Records, died: set[int]) -> list[RequestStatus]:

@@ -1,6 +1,7 @@
 """Rebuild an experiment, and its clients, from a run folder."""
 
 import os
+from dataclasses import replace
 from functools import partial
 
 import networkx as nx
@@ -10,7 +11,7 @@ from mpiunlearn.common.arrays import under
 from mpiunlearn.common.documents import flattened, overridden
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.description import Description
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.settings import PLACEHOLDER
 from mpiunlearn.experiment.config import load_config, path_keys
 from mpiunlearn.experiment.experiment import Experiment
@@ -18,6 +19,7 @@ from mpiunlearn.learning.learner import Learner
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import read_receipts
+from mpiunlearn.store.records import LearningFacts
 from mpiunlearn.store.requests import event_on_record
 from mpiunlearn.store.status import read_status
 
@@ -41,11 +43,14 @@ def stored_graph(folder: RunFolder) -> nx.Graph:
     return graph
 
 
-def stored_scaling(experiment: Experiment, folder: RunFolder, tick: int) -> Scaling:
-    """What the models of a checkpoint expect of their inputs. An exact restart may have fitted it again."""
+def stored_encoding(experiment: Experiment, folder: RunFolder, tick: int) -> Encoding:
+    """The inputs and outputs of a checkpoint's models. An exact restart may have derived them again."""
     first = checkpoints.clients_at(folder, tick)[0]
-    fitted = checkpoints.read(folder, tick, first, with_arrays=False).facts.worker.scaling
-    return Scaling(**fitted) if fitted else experiment.description.scaling
+    return encoding_in(experiment, checkpoints.read(folder, tick, first, with_arrays=False).facts.worker)
+
+
+def encoding_in(experiment: Experiment, facts: LearningFacts) -> Encoding:
+    return replace(experiment.description.encoding, **facts.encoding)
 
 
 def _moved_inputs(folder: RunFolder) -> dict[str, str]:
@@ -74,7 +79,8 @@ def stored_learner(
     present = checkpoints.clients_at(folder, tick)
     if not clients or not set(clients) <= set(present):
         raise InputError(f"the checkpoint of tick {tick} has models of these clients only: {present}")
-    learner = experiment.policy.method.new_learner(experiment.client(clients[0], device))
+    trainer = experiment.client(clients[0], device, encoding=stored_encoding(experiment, folder, tick))
+    learner = experiment.policy.method.new_learner(trainer)
     total = torch.zeros(len(learner.client.network.weights), dtype=torch.float64)
     for client in clients:
         arrays = checkpoints.read(folder, tick, client).arrays

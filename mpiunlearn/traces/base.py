@@ -58,7 +58,7 @@ class Trace:
             self.tensors = {}
 
     def on_rescale(self) -> None:
-        """The client's inputs are scaled otherwise from now on."""
+        """The client's inputs or classes are encoded otherwise from now on."""
         self.tensors = {}
 
     def for_others(self, classes: list[int]) -> Arrays:

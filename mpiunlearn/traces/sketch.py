@@ -72,8 +72,7 @@ class Sketch(Trace):
         """Whether there are too many large images to hold. It must not matter how the files happen to be read."""
         data = self.client.data
         size = math.prod(data.shape)
-        large = len(data.shape) == 3 and size > LARGE_IMAGE and 4 * size * len(data) > MOST_HELD
-        return large and not self.client.sketches_whole
+        return len(data.shape) == 3 and size > LARGE_IMAGE and 4 * size * len(data) > MOST_HELD
 
     def _start(self, real: Samples, size: int, rng: np.random.Generator) -> Tensor:
         if self.options.start == "real":

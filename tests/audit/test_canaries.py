@@ -9,7 +9,7 @@ from support import command, hashes, leave
 
 import mpiunlearn
 from mpiunlearn.data.canary import Canaries, CanarySettings, canary_p, canary_score
-from mpiunlearn.data.description import Description
+from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.store.stored import CPU
 
@@ -31,7 +31,10 @@ def test_under_an_exact_method_200_draws_give_uniform_p_values(run):
     story = {"unlearning": {"method": "retrain"}, "events": [leave(4, 1)]}
     result = run(story, canary={"client": 1})
     assert hashes(result) == hashes(run(story)) != hashes(run(story, canary={"client": 2}))
-    data, model = Description((1, 8, 8), result.classes, [0.125], [0.3125], []), result.model()
+    data, model = (
+        Encoding(kind="images", shape=(1, 8, 8), classes=result.classes, mean=[0.125], std=[0.3125]),
+        result.model(),
+    )
     draws = [Canaries(CanarySettings(client=1), data, 4, seed) for seed in range(200)]
     answers = [(model(torch.tensor(each.x)).detach().numpy(), each.y) for each in draws]
     assert stats.kstest([canary_p(*answer) for answer in answers], "uniform").pvalue > 0.05
@@ -91,7 +94,9 @@ def test_canaries_join_images_that_stay_in_their_files():
         def __getitem__(self, which):
             return self.x[which]
 
-    canaries = Canaries(CanarySettings(), Description((1, 4, 4), ["a", "b"], [0], [1], []), 1, 0)
+    canaries = Canaries(
+        CanarySettings(), Encoding(kind="images", shape=(1, 4, 4), classes=["a", "b"], mean=[0], std=[1]), 0, 0
+    )
     own = {"x": RNG.normal(size=(5, 1, 4, 4)).astype(np.float32), "y": np.zeros(5, int)}
     lazy, plain = (Samples.from_arrays(canaries.added_to(own | {"x": x}), CPU) for x in (Files(own["x"]), own["x"]))
     assert type(lazy) is not Samples and len(lazy) == 85
@@ -103,4 +108,4 @@ def test_bad_canaries_are_refused(config_file, tmp_path):
     assert (outcome.exit_code, "canary.client: there is no client 9" in outcome.output) == (2, True)
     assert "test none of the events" in command("check", config_file(canary={"client": 2}, events=[leave(2, 1)])).output
     with pytest.raises(mpiunlearn.InputError, match=r"canary\.vocabulary"):
-        Canaries(CanarySettings(), Description((6,), ["a", "b"], [0], [1], [], kind="tokens"), 1, 0)
+        Canaries(CanarySettings(), Encoding(kind="tokens", shape=(6,), classes=["a", "b"], mean=[0], std=[1]), 0, 0)

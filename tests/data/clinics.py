@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from mpiunlearn.data.scaling import Scaling
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.events import EventSettings
 from mpiunlearn.experiment.experiment import Experiment
@@ -52,11 +51,10 @@ def forget(experiment, **what):
 
 
 def restart(experiment, requests):
-    """All that an exact restart takes from the data, and the reasons why it would not be exact."""
-    data, clients = experiment.description, range(experiment.clients)
-    moments = [experiment.moments(client, requests) for client in clients] if data.fitted else []
-    scaling = Scaling.fit({key: sum(each[key] for each in moments) for key in moments[0]}) if moments else None
-    shards = [experiment.remaining(client, requests, scaling) for client in clients]
-    bits = [np.asarray(shard[key]).tobytes() for shard in shards for key in ("x", "y")]
-    reasons = data.unsupported(experiment.support(client, requests) for client in clients)
-    return (bits, data.preprocessing(scaling)), reasons
+    """All that an exact restart takes from the data."""
+    stayers = sorted(set(range(experiment.clients)) - {request.client for request in requests if request.departs})
+    encoding = experiment.description.encoding
+    if experiment.description.from_clients:
+        encoding = experiment.derive([experiment.survey_after(client, requests) for client in stayers])
+    shards = [experiment.remaining(client, requests, encoding) for client in stayers]
+    return [np.asarray(shard[key]).tobytes() for shard in shards for key in ("x", "y")], encoding.preprocessing()

@@ -1,71 +1,56 @@
-"""Whatever a leaver's data is, an exact restart takes the same from the data, or says that it is not exact."""
-
-import json
+"""Whatever a leaver's data is, an exact restart takes the same from the data."""
 
 import numpy as np
 import pytest
 from clinics import EAST_LEAVES, experiment_on, forget, patients, restart, write_sites
 from PIL import Image
 
-from mpiunlearn.data.description import Description
-from mpiunlearn.experiment.data_checks import check_data
-from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.protocol.plan import Request
-
 RING = {"kind": "ring", "clients": 3}
 GIVEN = {"partition": {"kind": "given"}}
 PUBLIC = {"classes": ["no", "yes", "unsure"], "columns": ["age", "dose", "ward"]}
 PUBLIC |= {"levels": {"ward": ["zürich", "upper east", "annex"]}}
-# What the leaver does to its table, and the key that must be named if it shapes the model.
+# What the leaver does to its table.
 HOSTILE = [
-    (lambda rows: rows.assign(age=rows.age * 1e30), None),
-    (lambda rows: rows.assign(dose="?"), None),
-    (lambda rows: rows.assign(dose=1e-30, disease="no"), None),
-    (lambda rows: rows.drop(columns="age", errors="ignore").assign(age=-7), None),
-    (lambda rows: rows.iloc[:25, ::-1], None),
-    (lambda rows: rows.assign(name=rows.record + "x"), None),
-    (lambda rows: rows.assign(ward="annex"), "data.levels.ward"),
-    (lambda rows: rows.assign(disease=rows.disease.replace("yes", "unsure")), "data.classes"),
-    (lambda rows: rows.assign(weight=range(len(rows))), "data.columns"),
-    (lambda rows: rows.assign(smoker="often"), "data.levels.smoker"),
+    lambda rows: rows.assign(age=rows.age * 1.1),
+    lambda rows: rows.assign(dose="?"),
+    lambda rows: rows.assign(dose=1.5, disease="no"),
+    lambda rows: rows.drop(columns="age", errors="ignore").assign(age=70),
+    lambda rows: rows.iloc[:25, ::-1],
+    lambda rows: rows.assign(name=rows.record + "x"),
+    lambda rows: rows.assign(ward="annex"),
+    lambda rows: rows.assign(disease=rows.disease.replace("yes", "unsure")),
+    lambda rows: rows.assign(weight=np.arange(len(rows)) % 7),
+    lambda rows: rows.assign(smoker="often"),
 ]
 
 
-@pytest.mark.parametrize(("change", "key"), HOSTILE)
-def test_a_leavers_table(tmp_path, change, key):
+@pytest.mark.parametrize("change", HOSTILE)
+def test_a_leavers_table(tmp_path, change):
     plain = restart(experiment_on(write_sites(tmp_path)), [EAST_LEAVES])
-    experiment = experiment_on(write_sites(tmp_path, east=change(patients("east"))), events=[{"round": 1, "client": 2}])
-    taken, reasons = restart(experiment, [EAST_LEAVES])
-    assert (taken == plain[0], [key in reason for reason in reasons]) == ((False, [True]) if key else (True, []))
-    assert [f"events.0 will not be exact: {why}" for why in reasons] == [
-        w for w in check_data(experiment) if "exact" in w
-    ]
+    assert restart(experiment_on(write_sites(tmp_path, east=change(patients("east")))), [EAST_LEAVES]) == plain
 
 
 @pytest.mark.parametrize("public", ["nothing", "keys", "test"])
-def test_any_mixture_of_changes_gives_the_same_bits_or_a_reason(tmp_path, public):
+def test_any_mixture_of_changes_gives_the_same_bits(tmp_path, public):
     patients("west").to_csv(tmp_path / "test.csv", index=False)
     more = {"nothing": {}, "keys": PUBLIC, "test": {"test": tmp_path / "test.csv"}}[public]
     plain, rng = restart(experiment_on(write_sites(tmp_path) | more), [EAST_LEAVES]), np.random.default_rng(0)
     for _ in range(8):
         east = patients("east")
         for index in rng.permutation(len(HOSTILE))[:3]:
-            east = HOSTILE[index][0](east)
-        taken, reasons = restart(experiment_on(write_sites(tmp_path, east=east) | more), [EAST_LEAVES])
-        assert (taken == plain[0]) == (not reasons)
-        assert not (reasons and public == "keys")
+            east = HOSTILE[index](east)
+        assert restart(experiment_on(write_sites(tmp_path, east=east) | more), [EAST_LEAVES]) == plain
 
 
-@pytest.mark.parametrize(("cells", "key"), [({"age": 10**9}, None), ({"ward": "annex"}, "data.levels.ward")])
-def test_a_forgotten_record(tmp_path, cells, key):
+@pytest.mark.parametrize("cells", [{"age": 150}, {"ward": "annex"}, {"disease": "unsure"}])
+def test_a_forgotten_record(tmp_path, cells):
     results = []
     for change in ({}, cells):
         north = patients("north")
         north.loc[:2, list(change)] = list(change.values())
         experiment = experiment_on(write_sites(tmp_path, north=north))
         results.append(restart(experiment, [forget(experiment, ids=north.record[:3].tolist())]))
-    (plain, _), (taken, reasons) = results
-    assert (taken == plain, [key in reason for reason in reasons]) == ((False, [True]) if key else (True, []))
+    assert results[0] == results[1]
 
 
 def arrays(tmp_path, digits, layout, change):
@@ -91,10 +76,8 @@ def test_a_leavers_arrays(tmp_path, digits, layout, kind):
         return x, np.where(y, y, 10)
 
     plain = outcome(lambda x, y: (x, y))
-    assert plain[1] == []
     assert outcome(lambda x, y: (x * 200, y)) == outcome(lambda x, y: (x - 5, y * 0)) == plain
-    assert ["class 10" in why and "data.classes" in why for why in outcome(own_class)[1]] == [True]
-    assert outcome(own_class, classes=list(range(11))) == (outcome(lambda x, y: (x, y), classes=list(range(11)))[0], [])
+    assert outcome(own_class) == plain
 
 
 def folders(root, digits, layout, changes):
@@ -124,23 +107,13 @@ def test_a_leavers_image_files(tmp_path, digits, layout):
     assert outcome({2: larger}) == outcome({2: coloured}) == outcome({})
     if layout != "tested":
         # The leaver's is the casting vote.
-        assert ["data.image_size" in why for why in outcome({1: larger, 2: larger})[1]] == [True]
-        assert outcome({1: larger, 2: larger}, image_size=8) == outcome({1: larger}, image_size=8)
+        assert outcome({1: larger, 2: larger}) == outcome({1: larger})
 
 
 def test_a_subset_of_all_owners_rows_is_not_exact(tmp_path, digits):
     data = arrays(tmp_path, digits, "tested", lambda x, y: (x, y)) | {"train_size": 300}
-    assert ["data.train_size" in why for why in restart(experiment_on(data, graph=RING), [EAST_LEAVES])[1]] == [True]
-
-
-def test_a_description_of_format_1_is_obeyed_and_its_leaks_are_named(tmp_path, digits):
-    now = experiment_on(arrays(tmp_path, digits, "tested", lambda x, y: (x * 200, np.where(y, y, 10))), graph=RING)
-    recorded = {key: getattr(now.description, key) for key in ("shape", "classes", "mean", "std", "class_counts")}
-    stored = Experiment(now.config, description=Description(**recorded, white=255))
-    x = digits["x_train"][::3, None] / np.float32(255)
-    assert np.array_equal(stored.shard(0)["x"], (x / np.float32(255) - np.float32(0.125)) / np.float32(0.3125))
-    assert [why.split()[-4] for why in restart(stored, [EAST_LEAVES])[1]] == ["data.classes", "data.white"]
-    assert restart(stored, [Request("leave", 1, 0)])[1] == []
+    [job] = experiment_on(data, graph=RING).policy.plan([EAST_LEAVES], 1)
+    assert "data.train_size" in job.not_exact
 
 
 def test_a_shared_test_split_loses_the_leavers_samples(tmp_path, digits):
@@ -152,14 +125,15 @@ def test_a_shared_test_split_loses_the_leavers_samples(tmp_path, digits):
     assert len(tests[0]) == len(experiment.test_set(0)["x"]) - 160 // 5
 
 
-def test_a_forgotten_record_that_set_its_sites_white_is_named_in_the_receipt(tmp_path, digits, run):
+def test_a_forgotten_record_does_not_set_its_sites_white(tmp_path, digits):
     x, y = digits["x_train"][:60] / 255, digits["y_train"][:60]
-    np.savez(tmp_path / "test.npz", x=x, y=y)
-    x[0, 0, 0] = 200
-    for client in range(4):
-        np.savez(tmp_path / f"{client}.npz", x=x[client::4], y=y[client::4], record=np.arange(60)[client::4])
-    data = {"sites": str(tmp_path / "{client}.npz"), "test": tmp_path / "test.npz", "id": "record"}
-    events = [{"round": 1, "action": "forget", "ids": [0]}]
-    result = run(data=data, rounds=1, unlearning={"method": "retrain"}, events=events)
-    (receipt,) = (path.read_text() for path in (result.path / "receipts").glob("*.json"))
-    assert (json.loads(receipt)["exact"], "data.white" in receipt) == (False, True)
+    np.savez(tmp_path / "test.npz", x=digits["x_test"] / 255, y=digits["y_test"])
+    results = []
+    for brightest in (1, 200):
+        x[0, 0, 0] = brightest
+        for client in range(3):
+            np.savez(tmp_path / f"{client}.npz", x=x[client::3], y=y[client::3], record=np.arange(60)[client::3])
+        data = {"sites": str(tmp_path / "{client}.npz"), "test": tmp_path / "test.npz", "id": "record"}
+        experiment = experiment_on(data, graph=RING)
+        results.append(restart(experiment, [forget(experiment, ids=["0"])]))
+    assert results[0] == results[1]

@@ -1,4 +1,4 @@
-"""Two runs whose leavers' data differ end with the same bits, or the receipt says why not."""
+"""Two runs whose leavers' data differ end with the same bits."""
 
 import numpy as np
 import pytest
@@ -32,13 +32,11 @@ def test_a_leavers_large_image_resizes_nothing(run, digits, tmp_path):
 
 
 @pytest.mark.parametrize("classes", [None, list(range(11))])
-def test_a_leavers_own_class_is_owned_up_to_unless_it_is_listed(run, digits, tmp_path, classes):
+def test_a_leavers_own_class_goes_with_it_unless_it_is_listed(run, digits, tmp_path, classes):
     labels = digits["y_train"].copy()
     labels[2:80:4] = 10
     np.savez(tmp_path / "own.npz", **digits | {"y_train": labels})
     result = run({"data.path": tmp_path / "own.npz", "data.classes": classes}, events=EVENTS)
     [receipt] = result.receipts
-    if classes:
-        assert (receipt["exact"], hashes(result)) == (True, hashes(run({"data.classes": classes}, events=EVENTS)))
-    else:
-        assert (receipt["exact"], "data.classes" in receipt["not_exact"][0], verified(result)) == (False, True, 0)
+    assert (receipt["exact"], hashes(result)) == (True, hashes(run({"data.classes": classes}, events=EVENTS)))
+    assert (len(result.classes), verified(result), verified(result, "--with-data")) == (len(classes or range(10)), 1, 1)

@@ -125,4 +125,4 @@ def test_an_empty_client_file_does_not_block_a_resume(run):
 def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 4}')
     outcome = command("status", tmp_path)
-    assert (outcome.exit_code, "format version 3" in outcome.output) == (2, True)
+    assert (outcome.exit_code, "format version 4" in outcome.output) == (2, True)

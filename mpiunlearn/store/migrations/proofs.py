@@ -1,0 +1,15 @@
+"""Which receipts of formats 1 and 2 this release can no longer recompute."""
+
+import math
+
+from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.store.records import Receipt
+from mpiunlearn.traces.sketch import LARGE_IMAGE
+
+
+def release_that_recomputes(experiment: Experiment, receipt: Receipt) -> str | None:
+    """The release to use instead, or None if this one will do."""
+    release = receipt.versions["mpiunlearn"]
+    precise_scaling = any("moments" in sums for sums in receipt.sums.values())
+    whole_sketches = release.startswith("0.1.") and math.prod(experiment.description.shape) > LARGE_IMAGE
+    return release if precise_scaling or (whole_sketches and receipt.sketches) else None
