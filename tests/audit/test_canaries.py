@@ -35,7 +35,7 @@ def test_under_an_exact_method_200_draws_give_uniform_p_values(run):
         Encoding(kind="images", shape=(1, 8, 8), classes=result.classes, mean=[0.125], std=[0.3125]),
         result.model(),
     )
-    draws = [Canaries(CanarySettings(client=1), data, 4, seed) for seed in range(200)]
+    draws = [Canaries(CanarySettings(client=1), data, 1, seed) for seed in range(200)]
     answers = [(model(torch.tensor(each.x)).detach().numpy(), each.y) for each in draws]
     assert stats.kstest([canary_p(*answer) for answer in answers], "uniform").pvalue > 0.05
     assert stats.kstest([canary_score(*answer) for answer in answers], "norm").pvalue > 0.05

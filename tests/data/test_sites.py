@@ -51,7 +51,7 @@ def test_each_step_needs_one_site_alone(tmp_path):
         rank = Experiment(whole.config, description=stored)
         assert np.array_equal(rank.remaining(client, [])["x"], expected[client]["x"])
         assert len(rank.test_set(client)["y"]) == stored.held_out[client] == 40 - len(expected[client]["y"])
-        assert (rank.digest(client), rank.support(client)) == (stored.digests[client], stored.supports[client])
+        assert rank.digest(client) == rank.survey_after(client, []).digest == stored.digests[client]
 
 
 @pytest.mark.parametrize("ids", [True, False])
@@ -112,7 +112,7 @@ def test_nothing_of_a_leaver_is_needed_or_kept(tmp_path):
     (tmp_path / "east.csv").unlink()
     purged = experiment.description.without(2)
     assert restart(Experiment(experiment.config, description=purged), [EAST_LEAVES]) == expected
-    assert (purged.class_counts[2], purged.held_out[2], purged.supports[2]["classes"]) == ([0, 0], 0, [])
+    assert (purged.class_counts[2], purged.held_out[2]) == ([0, 0], 0)
 
 
 def numbered(site, first):

@@ -8,7 +8,7 @@ import pytest
 from clinics import experiment_on, patients, restart, write_sites
 
 from mpiunlearn import InputError
-from mpiunlearn.data.scaling import Scaling, moments_of, sums_of
+from mpiunlearn.data.scaling import Scaling, pooled, sums_of
 from mpiunlearn.experiment.data_checks import check_data
 
 NORTH = patients("north")
@@ -61,11 +61,13 @@ def test_the_encoding_against_pandas(tmp_path):
     frame = pd.concat([north.assign(dose=np.nan), patients("south"), patients("east")]).set_index("record")
     frame = frame.loc[np.concatenate([shard["id"] for shard in shards])]
     numbers = frame[["age", "dose"]]
-    expected = np.hstack([((numbers - numbers.mean()) / numbers.std(ddof=0)).fillna(0), pd.get_dummies(frame.ward)])
+    deviations = 2 ** np.log2(numbers.std(ddof=0)).round()
+    means = (4 * numbers.mean() / deviations).round() * deviations / 4
+    expected = np.hstack([((numbers - means) / deviations).fillna(0), pd.get_dummies(frame.ward)])
     np.testing.assert_allclose(np.concatenate([shard["x"] for shard in shards]), expected, atol=1e-6)
     facts = experiment.description.preprocessing()
     assert (facts["numbers"], facts["levels"]) == (["age", "dose"], {"ward": ["annex", "upper east", "zürich"]})
-    assert facts["fill"] == pytest.approx(numbers.mean().tolist())
+    assert facts["fill"] == means.tolist()
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,8 @@ def test_sites_that_contradict_each_other_are_refused(tmp_path, north, words):
     [
         (NORTH.assign(name=NORTH.record + " Smith"), "the column name holds words that seldom repeat"),
         (NORTH.drop(columns="dose"), "no column dose at north"),
-        (changed("ward", 0, "zürich."), "'zürich' and 'zürich.' count as two levels"),
+        (changed("ward", 0, "annex"), "values of ward that one person alone has count as missing"),
+        (changed("ward", slice(0, 1), "zürich."), "'zürich' and 'zürich.' count as two levels"),
         (NORTH.assign(disease=(NORTH.disease == "yes") * 1), "no other site has the classes of north"),
         (patients("east"), "north and east hold the same rows"),
     ],
@@ -152,8 +155,16 @@ def test_text_stays_as_it_was_written(tmp_path):
     assert (data.kind, data.shape, test["x"].tolist(), test["y"].tolist()) == ("text", [], ["How much?"], [1])
 
 
-def test_moments_add_up_to_the_same_bits_in_any_order():
-    parts = [moments_of(sums_of(np.array([[value, 1e-12 * n]]))) for n, value in enumerate((1e17, 1.0, -1e17, -4.0))]
-    fits = [Scaling.fit({key: sum(each[key] for each in order) for key in parts[0]}) for order in (parts, parts[::-1])]
+def test_sums_add_up_to_the_same_bits_in_any_order():
+    parts = [sums_of(np.array([[value, 1e-12 * n]])) for n, value in enumerate((1e17, 1.0, -1e17, -4.0))]
+    fits = [Scaling.fit(pooled(order)) for order in (parts, parts[::-1])]
     assert fits[0] == fits[1]
     assert (fits[0].mean[0], fits[0].std[1]) == (-0.75, pytest.approx(1e-12 * np.std(range(4)), rel=1e-9, abs=0))
+
+
+def test_a_coarse_scaling_tells_nothing_of_a_rare_flag_or_of_a_column_that_few_have():
+    ages, flags, few = np.arange(40.0, 80), np.zeros(40), np.full(40, np.nan)
+    without = Scaling.coarse(sums_of(np.column_stack([ages, flags, few])))
+    flags[3], few[:2] = 1, (7.25, 7.5)
+    assert Scaling.coarse(sums_of(np.column_stack([ages, flags, few]))) == without
+    assert without == Scaling([60.0, 0.0, 0.0], [16.0, 1.0, 1.0], [2])
