@@ -27,7 +27,7 @@ TRIAL_BYTES = 4 << 20
 def check_model(experiment: Experiment) -> list[str]:
     """Raise InputError for a model that cannot train, and return warnings. No site is opened."""
     client, config = experiment.client(0, CPU), experiment.config
-    if isinstance(weights := config.train.class_weights, list) and len(weights) != client.classes:
+    if isinstance(weights := client.train.class_weights, list) and len(weights) != client.classes:
         raise InputError(f"train.class_weights: there are {client.classes} classes, not {len(weights)}")
     with _blaming_the_model(client.model, f"samples of shape {client.shape}"):
         _try_a_step(client, Samples(client.example, np.arange(2)))

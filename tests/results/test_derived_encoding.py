@@ -31,7 +31,8 @@ def odd_north():
 
 
 def exported(run):
-    assert command("export", run.path, "--to", target := run.path.parent / "model.safetensors").exit_code == 0
+    target = run.path.parent / "model.safetensors"
+    assert command("export", run.path, "--to", target).exit_code == 0
     with safe_open(target, "pt") as file:
         return {key: json.loads(value) for key, value in file.metadata().items()}
 
