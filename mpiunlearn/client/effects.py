@@ -69,7 +69,10 @@ class Save:
 
 @dataclass(frozen=True)
 class Release:
-    """Under privacy: see that the client holds this trace with its noise, stored for good. Answer with the ε spent."""
+    """Under privacy: see that the client holds this trace with its noise, stored for good. Answer with the ε spent.
+
+    A client that has no release left withholds the trace.
+    """
 
     trace: str
 

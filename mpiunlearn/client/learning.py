@@ -296,6 +296,10 @@ class Learning:
         assert step.attempt
         job = step.attempt.job
         lost = caveats(self.experiment, job, step.stayers) if self.id == lowest(step.stayers) else []
+        if self.traces.withheld and self.id in step.stayers:
+            lost.append(
+                f"{self.experiment.name_of(self.id)} has used up its privacy budget, so all its rows were left out"
+            )
         model, processor = self.weights_digest(), describe_processor(self.trainer.device)
         for account in accounts:
             account.model_sha256, account.computed_on, account.finished = model, processor, time.time()

@@ -121,10 +121,14 @@ class Recorder:
         traces, folder = client.learning.traces, self.folder
         if not traces.holds(effect.trace):
             key = traces.identity(effect.trace, forgotten := client.learning.holding.applied)
-            if (arrays := releases.find(folder, client.id, key)) is None:
+            if (arrays := releases.find(folder, client.id, key)) is not None:
+                traces.take(effect.trace, arrays)
+            elif releases.left(folder, client.id):
                 arrays = traces.draw(effect.trace, self.config.privacy.multiplier)
                 releases.write(folder, client.id, key, arrays, forgotten)
-            traces.take(effect.trace, arrays)
+                traces.take(effect.trace, arrays)
+            else:
+                traces.withheld.add(effect.trace)
         return self.config.privacy.spent(releases.count(folder, client.id))
 
     def tidy(self, client: Client, effect: Tidy) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from mpiunlearn.client.meter import Meter
@@ -17,6 +18,8 @@ from mpiunlearn.learning.training import LocalStep
 from mpiunlearn.traces.base import Trace
 from mpiunlearn.traces.registry import BUILT_IN
 
+WITHHELD = "(withheld)"
+
 
 class Traces:
     def __init__(self, experiment: Experiment, trainer: Trainer, meter: Meter) -> None:
@@ -26,6 +29,8 @@ class Traces:
         """How long it last took to make each."""
         self._kinds, self._recorded = BUILT_IN | tracing.known(experiment), tracing.recorded(experiment)
         self._held = {name: self._new(name) for name in self._recorded}
+        self.withheld: set[str] = set()
+        """Under privacy, the traces for which the client had no release left. It adds nothing to their sums."""
 
     def _new(self, name: str) -> Trace:
         if name not in self._kinds:
@@ -37,7 +42,7 @@ class Traces:
         return [name for name, t in self._held.items() if t.history_free and not t.tensors and not self.private]
 
     def get(self, name: str) -> Arrays:
-        return self._prepared(name).shared()
+        return {} if name in self.withheld else self._prepared(name).shared()
 
     def _prepared(self, name: str) -> Trace:
         trace = self._held[name] = self._held.get(name) or self._new(name)
@@ -55,7 +60,7 @@ class Traces:
     # Under privacy a client holds a trace only with its noise, so nothing else can be sent or stored.
 
     def holds(self, name: str) -> bool:
-        return bool(self._held[name].tensors)
+        return bool(self._held[name].tensors) or name in self.withheld
 
     def identity(self, name: str, forgotten: list[int]) -> str:
         """The same for two releases of the same rows, in whichever branch and round they were asked for."""
@@ -125,6 +130,7 @@ class Traces:
         self._held.pop(name, None)
 
     def drop_all(self) -> None:
+        self.withheld = set()
         self._held = {name: self._new(name) for name in self._recorded}
 
     def drop_history(self) -> None:
@@ -133,9 +139,11 @@ class Traces:
     def state(self) -> tuple[Arrays, dict[str, dict[str, Any]]]:
         """The arrays, and the options under which each trace made them."""
         arrays = {key: array for name, trace in self._held.items() for key, array in nest(name, trace.state()).items()}
+        arrays |= {f"{WITHHELD}/{name}": np.ones(1, bool) for name in self.withheld}
         return arrays, {name: trace.options.model_dump(mode="json") for name, trace in self._held.items()}
 
     def load(self, arrays: Arrays, options: Mapping[str, dict[str, Any]]) -> None:
+        self.withheld = set(under(WITHHELD, arrays))
         for name, kind in self._kinds.items():
             state, trace = under(name, arrays), self._held.get(name) or self._new(name)
             if not kind.history_free:

@@ -18,7 +18,8 @@ class PrivacySettings(Settings):
     delta: float = Field(default=1e-5, ge=1e-15, lt=1)
     """The δ that goes with it; keep it well below one over the number of records."""
     releases: int = Field(default=1, ge=1, le=1000)
-    """How many releases the budget covers: the first, and one for each later request to forget classes or records."""
+    """How many releases the budget covers: the first, and one for each later request to forget classes or records.
+    A client that has none left is left out of the model."""
 
     @property
     def multiplier(self) -> float:

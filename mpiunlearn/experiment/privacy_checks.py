@@ -4,7 +4,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.names import listed
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.protocol.plan import ALL_CLIENTS
+from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 
 STEP_KEYS = {"momentum", "weight_decay", "augment", "schedule", "warmup", "clip", "class_weights", "loss"}
 
@@ -48,12 +48,19 @@ def check_privacy(experiment: Experiment) -> list[str]:
     for phase in experiment.policy.first_round().phases:
         if phase.offer or phase.actors != "builder" or not phase.sum:
             raise InputError(f"privacy: in the phase {phase.name!r}, clients would send more than their noisy sums")
-    forgets = [event for event in experiment.script.events if event.action == "forget" and event.round]
+    forgets = [event for event in experiment.script.events if event.action == "forget"]
+    for event in forgets:
+        served = Request("forget", event.client, event.serial).name in data.served_as_encoded
+        if config.events[event.serial].samples and not served:
+            raise InputError(
+                f"events.{event.serial}.samples: one more record would shift all later positions, which the noise of"
+                " `privacy` does not cover; name the records by `ids`"
+            )
     own = ({e.round for e in forgets if e.client in (client, ALL_CLIENTS)} for client in range(experiment.clients))
-    releases = 1 + max(map(len, own))
+    releases = 1 + max(len(rounds - {0}) for rounds in own)
     _ = privacy.multiplier
-    overspent = (
-        f"the events make a client release {releases} times, which costs epsilon = {privacy.spent(releases):g};"
-        f" privacy.releases={releases} would keep to {privacy.epsilon:g}"
+    exhausted = (
+        f"the events call for {releases} releases of a client, and privacy.releases is {privacy.releases};"
+        " a client that has none left is left out of the model"
     )
-    return [overspent] if releases > privacy.releases else []
+    return [exhausted] if releases > privacy.releases else []

@@ -78,7 +78,11 @@ class Tally(Method):
 
     def _head(self, client: Trainer, total: Arrays) -> list[tuple[slice, Tensor]]:
         weight_place, bias_place = client.head_places
-        weight, bias = discriminant(total, self.options, bias_place is not None)
+        if total:
+            weight, bias = discriminant(total, self.options, bias_place is not None)
+        else:
+            # Under privacy, every stayer has withheld its tally.
+            weight, bias = torch.zeros(client.classes, client.head.in_features), torch.zeros(client.classes)
         if client.head.out_features == 1:
             weight, bias = weight[1:] - weight[:1], bias[1:] - bias[:1]
         return [(weight_place, weight.flatten()), *([(bias_place, bias)] if bias_place else [])]

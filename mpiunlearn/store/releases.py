@@ -37,6 +37,11 @@ def count(folder: RunFolder, client: int) -> int:
     return len({path.name for path in _files(folder, client)})
 
 
+def left(folder: RunFolder, client: int) -> int:
+    """How many more releases the client's budget covers."""
+    return max(0, folder.manifest["config"]["privacy"]["releases"] - count(folder, client))
+
+
 def find(folder: RunFolder, client: int, key: str) -> hdf5.Arrays | None:
     stored = (path for path in _files(folder, client) if path.name.startswith(f"{key}.") and path.stat().st_size)
     return next((hdf5.read(path)[0] for path in stored), None)

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from results.stewards import forget, ids_file, verified
 from scipy import stats
 from support import command, hashes, leave, stored
 
+import mpiunlearn
 from mpiunlearn import InputError
 from mpiunlearn.client.local_host import LocalHost
 from mpiunlearn.common.arrays import unpack
@@ -22,7 +24,7 @@ from mpiunlearn.protocol.messages import Frame, Parcel
 from mpiunlearn.traces.tally import LENGTH, Tally, TallySettings, rows_of, upper
 
 PRIVATE = {"unlearning.method": "tally", "train.optimizer": "tally", "rounds": 2, "privacy.epsilon": 8}
-FORGET = {"round": 1, "action": "forget", "client": 1, "samples": [0]}
+FORGET = {"round": 1, "action": "forget", "client": 1, "classes": [0]}
 
 
 def tally_of(base, x, y, **overrides):
@@ -102,19 +104,43 @@ def test_only_noisy_sums_and_the_model_travel(run, monkeypatch):
 
 
 def test_noise_is_drawn_once_and_every_release_is_counted(run):
-    config, twice, thrice = PRIVATE | {"events": [FORGET]}, *map(PrivacySettings(epsilon=8).spent, (2, 3))
+    private = PRIVATE | {"privacy.releases": 3}
+    config, (once, twice) = private | {"events": [FORGET]}, map(PrivacySettings(epsilon=8, releases=3).spent, (1, 2))
     first = run(config)
     models, [receipt] = hashes(first), first.receipts
-    assert (receipt["epsilon"], receipt["delta"], receipt["epsilons"]["0"]) == (twice, 1e-5, 8)
+    assert (receipt["epsilon"], receipt["delta"], receipt["epsilons"]["0"]) == (twice, 1e-5, once)
     for lost in ("checkpoints", "clients"):
         shutil.rmtree(first.path / lost)
     resumed = run(config, out=first.path)
-    assert (hashes(resumed), spent(resumed)) == (models, [8, twice, 8, 8])
-    later = run(PRIVATE, events=[FORGET | {"round": 2}], start_from=first.path)
-    assert (hashes(later), spent(later)) == (models, [8, twice, 8, 8])
-    other = run(PRIVATE, events=[FORGET | {"samples": [0, 5]}], start_from=first.path)
-    assert spent(other) == [8, thrice, 8, 8]
-    assert json.loads(command("status", later.path, "--json").output)["epsilon"] == thrice
+    assert (hashes(resumed), spent(resumed)) == (models, [once, twice, once, once])
+    later = run(private, events=[FORGET | {"round": 2}], start_from=first.path)
+    assert (hashes(later), spent(later)) == (models, [once, twice, once, once])
+    other = run(private, events=[FORGET | {"classes": [0, 5]}], start_from=first.path)
+    assert spent(other) == [once, 8, once, once]
+    assert json.loads(command("status", later.path, "--json").output)["epsilon"] == 8
+    fourth = run(private, events=[FORGET | {"classes": [0, 7]}], start_from=first.path)
+    assert (spent(fourth), "left out" in fourth.receipts[0]["caveats"][0]) == ([once, 8, once, once], True)
+
+
+def test_without_a_release_left_an_erasure_leaves_the_site_out(clinics):
+    public = {"data.classes": ["no", "yes"], "data.columns": ["age", "dose"], "data.normalise": "none"}
+    result = clinics("a", PRIVATE | public)
+    without_north = mpiunlearn.run(
+        result.path / "config.yaml", result.path.parent / "left", {"events": [leave(2, "north")]},
+        start_from=result.path, quiet=True,
+    )  # fmt: skip
+    for number in range(3):
+        said = forget(result, "--ids", ids_file(result, f"north-00{number}"))
+        assert said.index("north has used up its privacy budget") < said.index("from the checkpoint")
+    assert (spent(result), result.receipts[-1]["epsilon"], result.receipts[-1]["exact"]) == ([8, 8, 8], 8, True)
+    assert (hashes(result)[1], verified(result)) == (hashes(without_north)[1], 1)
+    assert "all its rows were left out" in (result.path / "receipts/forget-0-1002.html").read_text(encoding="utf-8")
+    forget(result, "--ids", ids_file(result, "south-000", "east-000"))
+    assert (spent(result), float(result.model()[-1].weight.detach().abs().max()), verified(result) > 0) == (
+        [8] * 3,
+        0,
+        True,
+    )
 
 
 def test_a_client_without_the_class_releases_anew_too(run, digits, tmp_path):
@@ -148,6 +174,7 @@ def test_a_site_tells_nothing_of_its_rows(run, tmp_path):
         ({"train.optimizer": "sgd"}, "send weights that have no noise"),
         ({"unlearning.body": "rebuilt"}, "that has no noise"),
         ({"traces.record": ["sketch"]}, "makes a sketch"),
+        ({"events": [{"round": 1, "action": "forget", "client": 1, "samples": [0]}]}, "shift all later positions"),
     ],
 )
 def test_what_check_refuses_beside_privacy(run, changes, said):
@@ -156,9 +183,10 @@ def test_what_check_refuses_beside_privacy(run, changes, said):
 
 
 def test_a_purge_empties_releases_and_keeps_their_count(run):
-    result = run(PRIVATE | {"unlearning.purge": True}, events=[FORGET, leave(2, 3)])
+    result = run(PRIVATE | {"unlearning.purge": True, "privacy.releases": 2}, events=[FORGET, leave(2, 3)])
     files = [list(result.path.glob(f"releases/client-000{client}/*")) for client in range(4)]
     assert [sorted(bool(file.stat().st_size) for file in own) for own in files] == [[1], [0, 1], [1], [0]]
-    assert spent(result) == [8, PrivacySettings(epsilon=8).spent(2), 8, 8]
+    once = PrivacySettings(epsilon=8, releases=2).spent(1)
+    assert spent(result) == [once, 8, once, once]
     certificate = (result.path / "receipts/leave-3-0.html").read_text(encoding="utf-8")
-    assert "with ε = 12.257" in certificate and "client 3 (ε = 8)" in certificate
+    assert "with ε = 8 " in certificate and f"client 3 (ε = {once:g})" in certificate

@@ -27,5 +27,5 @@ def test_a_format_2_run_opens_verifies_reports_and_resumes_to_the_releases_bits(
     lines = ["verify packed", "report packed", "run clinics.yaml rounds=6 transport=memory --out packed"]
     line = [sys.executable, "-c", COMMANDS, *lines]
     done = subprocess.run(line, env=ENVIRONMENT | PORTABLE, capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stdout.count("verified")) == (0, 2), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("Only mpiunlearn 0.2.0")) == (0, 2), done.stdout + done.stderr
     assert hashes(mpiunlearn.open_run("packed"))[0] == RESUMED
