@@ -14,6 +14,7 @@ CONFIG = {
     "model": {"width": 16},
     "train": {"lr": 0.1, "batch_size": 128, "momentum": 0.5},
     "backdoor": {"client": 1, "fraction": 0.5, "size": 5},
+    "traces": {"synthetic": {"start": "real"}},
     "unlearning": {"method": "quickdrop", "ascent_steps": 20, "ascent_lr": 0.05, "recovery_steps": 15},
     "evaluation": {"every": 100},
     "events": [{"round": 40, "client": 1}],

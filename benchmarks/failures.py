@@ -30,7 +30,7 @@ CONFIG = {
     "traces": {"sketch": {"steps": 2}},
     "evaluation": {"every": 100, "samples": 100},
     "checkpoints": {"every": 5},
-    "failures": {"timeout": TIMEOUT},
+    "failures": {"timeout": TIMEOUT, "on_crash": "unlearn"},
     "events": [{"round": 20, "client": LEAVER}],
 }
 METHODS = [["unlearning.method=quickdrop", "unlearning.recovery_rounds=20"], ["unlearning.steps=200"]]

@@ -37,7 +37,7 @@ CONFIG = {
     "unlearning": {"method": "retrain"},
     "evaluation": {"every": 100},
     "checkpoints": {"every": 5},
-    "failures": {"timeout": 3},
+    "failures": {"timeout": 3, "on_crash": "unlearn"},
     "events": [{"round": 12, "action": "forget", "classes": [0]}],
 }
 

@@ -32,7 +32,7 @@ def learning_of(width, steps, winograd=False):
     config = {
         "model": {"width": width, "winograd": winograd},
         "train": {"local_steps": steps, "augment": True, "by_class": True},
-        "traces": {"synthetic": {"every": 1, "scale": SCALE}},
+        "traces": {"synthetic": {"start": "real", "every": 1, "scale": SCALE}},
         "unlearning": {"method": "quickdrop"},
     }
     experiment = Experiment(load_config(config))

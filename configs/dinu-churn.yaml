@@ -8,9 +8,10 @@ graph: {kind: regular, clients: 16, degree: 4}
 model: {name: convnet, width: 128}
 train: {lr: 0.02, batch_size: 128, local_steps: 50, augment: true, by_class: true}
 traces:
-  synthetic: {scale: 0.02, every: 1, lr: 0.1}
+  synthetic: {start: real, scale: 0.02, every: 1, lr: 0.1}
 unlearning: {method: quickdrop, start: on_arrival, loss_ceiling: null}
 evaluation: {every: 1}
+failures: {on_crash: unlearn}
 events:
   - {round: 15, client: 0, action: kill}
   - {round: 30, client: 9, action: kill}

@@ -9,9 +9,9 @@ graph: {kind: regular, clients: 16, degree: 3}
 model: {name: convnet, width: 128}
 train: {lr: 0.02, batch_size: 128, local_steps: 50, augment: true, by_class: true}
 traces:
-  synthetic: {scale: 0.02, every: 1, lr: 0.1}
+  synthetic: {start: real, scale: 0.02, every: 1, lr: 0.1}
 unlearning: {method: quickdrop, ascent_rounds: 2, recovery_rounds: 3, loss_ceiling: null}
 evaluation: {every: 10}
-failures: {timeout: 600}
+failures: {timeout: 600, on_crash: unlearn}
 events:
   - {round: 400, client: 8, action: leave}

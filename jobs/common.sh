@@ -3,7 +3,8 @@ source "$MPIUNLEARN_JOBS/site.sh"
 site_environment
 
 # SLURM sends USR1 shortly before the wall time. The run then stops with a checkpoint, and the job
-# goes back into the queue, where the same command resumes it. TERM stops it without a requeue.
+# goes back into the queue, where the same command resumes it. TERM stops it without a requeue,
+# unless the job is being preempted: the run itself sees to that.
 run_and_requeue() {
     local out_of_time=false pid code
     "$@" &

@@ -19,8 +19,10 @@ def _ip(*words):
     return subprocess.check_output(["ip", *words], text=True)
 
 
-def kill_second(stays_off=True):
-    """Unless it stays off, it answers again at once, as after a reboot."""
+def kill_second(stays_off=True, refuses_logins=False):
+    """Unless it stays off, it answers again at once, as after a reboot. A login that is refused does not hang."""
+    if refuses_logins:
+        (STATE / "refusing").touch()
     if stays_off:
         (STATE / "off").touch()
     while pids := _ip("netns", "pids", "second").split():
@@ -35,6 +37,7 @@ def cut_the_wire():
 
 def mend():
     (STATE / "off").unlink(missing_ok=True)
+    (STATE / "refusing").unlink(missing_ok=True)
     _ip("link", "set", "eth0", "up")
     while "state UP" not in _ip("link", "show", "eth0"):
         time.sleep(0.1)

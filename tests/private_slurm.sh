@@ -32,7 +32,10 @@ SlurmdPidFile=$state/%n.pid
 SlurmctldLogFile=$state/controller.log
 SlurmdLogFile=$state/%n.log
 NodeName=first,second CPUs=32 Gres=gpu:2
-PartitionName=test Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=test Nodes=ALL Default=YES State=UP GraceTime=120
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 CONF
 export SLURM_CONF=$state/slurm.conf
 (umask 077 && head -c 256 /dev/urandom >$state/munge.key)
@@ -42,7 +45,7 @@ slurmctld
 slurmd
 on-second slurmd
 for _ in $(seq 60); do
-    [ "$(sinfo -h -o %t)" = idle ] && break
+    [ "$(sinfo -h -p test -o %t)" = idle ] && break
     sleep 0.5
 done
 "$@"

@@ -34,6 +34,7 @@ login=(env -i "PATH=/run/two-hosts/bin:/usr/sbin:/usr/bin" "HOME=$HOME" sh -c "$
 case $1 in
 first) exec "${login[@]}" ;;
 second)
+    [[ ! -e /run/two-hosts/refusing ]] || { echo "ssh: connect to host second: Connection refused" >&2 && exit 255; }
     [[ ! -e /run/two-hosts/off && $(</sys/class/net/eth0/operstate) == up ]] || exec sleep 600
     exec on-second "${login[@]}"
     ;;

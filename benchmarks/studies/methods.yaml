@@ -13,7 +13,7 @@ base:
   backdoor: {client: 3, fraction: 0.5, target: 9, size: 5}
   canary: {client: 3}
   traces:
-    synthetic: {scale: 0.1}
+    synthetic: {start: real, scale: 0.1}
     sketch: {scale: 0.1, steps: 25}
   evaluation: {every: 3, samples: 300, audit_samples: 1000}
   events: [{round: 30, client: 3, action: leave}]

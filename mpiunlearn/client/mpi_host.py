@@ -27,6 +27,14 @@ LEASE = 2.0
 """For how many seconds a rank may write without having looked whether its launch is over."""
 
 
+class Unheard(Severed):
+    """A rank has given up waiting for this `client`."""
+
+    def __init__(self, rank: int, client: int) -> None:
+        super().__init__(f"rank {rank} hears nothing of client {client}")
+        self.client = client
+
+
 class MpiHost(Host):
     """`has_died` says whether a silent client is known to be dead. If that stays in doubt, the rank gives up."""
 
@@ -210,6 +218,6 @@ class MpiHost(Host):
                     self.obey(orders)
             stuck, exchanges = stuck + passed if exchanges == self._exchanges else 0, self._exchanges
             if lost := [client for client, seconds in doubts.items() if seconds > patience]:
-                raise Severed(f"rank {self._transport.rank} hears nothing of client {lost[0]}")
+                raise Unheard(self._transport.rank, lost[0])
             if stuck > 2 * patience:
                 raise Severed(f"rank {self._transport.rank} is stuck inside MPI")

@@ -1,14 +1,35 @@
 """Import what a config names as `package.module:Name`."""
 
+import contextlib
 import os
 import pkgutil
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from mpiunlearn.common.errors import InputError
 
+_holding_back = ContextVar("holding_back", default=False)
+
+
+class HeldBack(BaseException):
+    """A plugin is needed where none may be imported. It is no error, so no handler of errors is to catch it."""
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    """Inside this, `import_object` raises HeldBack for all that is not part of mpiunlearn."""
+    token = _holding_back.set(True)
+    try:
+        yield
+    finally:
+        _holding_back.reset(token)
+
 
 def import_object(reference: str) -> Any:
+    if _holding_back.get() and not reference.startswith("mpiunlearn."):
+        raise HeldBack(reference)
     # A console script, unlike `python -m`, does not look in the working folder.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

@@ -43,9 +43,9 @@ class CheckpointSettings(Settings):
 
 class FailureSettings(Settings):
     timeout: PositiveFloat = 60.0
-    """The seconds of silence after which a neighbour counts as crashed."""
-    on_crash: Literal["unlearn", "restart"] = "unlearn"
-    """Whether the clients of a dead rank or host are unlearned, or come back from the last checkpoint."""
+    """The seconds of silence after which a rank is taken for dead."""
+    on_crash: Literal["restart", "unlearn"] = "restart"
+    """Whether the clients of a dead rank or host come back from the last checkpoint, or are unlearned."""
     relaunches: int = Field(default=10, ge=0)
     """How often one command may start the ranks again after the job has died."""
 
@@ -65,7 +65,7 @@ class Config(Settings):
     ranks: PositiveInt | None = None
     """The MPI ranks, which share the clients; by default each client has its own."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where clients compute; `auto` takes a GPU if there is one."""
+    """Where clients compute; `auto` takes a GPU if there is one, and refuses one that cannot be used."""
     threads: PositiveInt | None = None
     """The threads of each rank; by default a host's cores, divided by its clients."""
     transport: Literal["mpi", "memory"] = "mpi"

@@ -26,7 +26,7 @@ FIRST_PATIENCE, LEAST_PATIENCE = 60.0, 10.0
 
 class Cluster:
     def __init__(self, hosts: str | None, timeout: float, resuming: bool) -> None:
-        self.launcher = Launcher.find()
+        self.launcher, self.hosts = Launcher.find(), hosts or ""
         self._named = parse_hosts(hosts) if hosts is not None else self.launcher.hosts
         self.slots = self._named or (allocation() if self.launcher.is_known else {}) or {ANYWHERE: 1}
         self.lost: set[str] = set()

@@ -8,6 +8,7 @@ from mpiunlearn.client.recorder import Recorder
 from mpiunlearn.client.resuming import clients_from
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.launch.rank import describe_failure
+from mpiunlearn.launch.slurm import requeue_if_preempted
 from mpiunlearn.learning.processor import choose_device, set_up
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
@@ -22,13 +23,11 @@ def run_in_process(experiment: Experiment, folder: RunFolder, show: Callable[[St
 
     def look_up(host: LocalHost) -> None:
         host.obey(Orders.read(control))
-        control.show_life(recorder.record_files, as_owner=True)
         show(read_status(folder))
 
     def show_features() -> None:
         if control.is_abandoned():
             raise Abandoned
-        control.show_life(as_owner=True)
         show(read_status(folder))
 
     try:
@@ -38,8 +37,10 @@ def run_in_process(experiment: Experiment, folder: RunFolder, show: Callable[[St
         return
     host = LocalHost(clients, recorder, look_up=look_up)
     try:
-        host.run()
+        with control.showing_life(recorder.record_files):
+            host.run()
     except Abandoned:
         pass
     except Exception as error:
         control.report_error(describe_failure(host.current.id if host.current else 0, error))
+    requeue_if_preempted(folder)

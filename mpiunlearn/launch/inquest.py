@@ -7,6 +7,8 @@ its host no longer answers                                    have crashed
 its host answers, but all that ran there died without a word  have crashed
 any other signal or exit code, or its launcher ended it       are restarted
 all ranks died at once, or most hosts did                     are restarted
+
+Even those that have crashed are restarted, unless `failures.on_crash` is `unlearn`.
 """
 
 from collections.abc import Collection, Iterable
@@ -23,6 +25,8 @@ class Finding:
     story: str
     from_outside: bool
     """Whether something outside the ranks struck. If not, the same may well happen again."""
+    suspects: set[int]
+    """The ranks that died while others did not. If that recurs, their clients may be the cause."""
 
 
 def inquest(
@@ -33,6 +37,7 @@ def inquest(
     `may_be_reaped` says that a scheduler kills all that a launcher has started when that gives up.
     """
     ends = {rank: fate for rank, fate in fates(witnesses).items() if rank in standing or not launch.live}
+    ends = {rank: Fate.KILLED if fate is Fate.SCRIPTED else fate for rank, fate in ends.items()}
     struck = {rank for rank, fate in ends.items() if fate in (Fate.KILLED, Fate.FROZEN)}
     hosts = {seat.host for seat in launch.seats}
     mute = {t.place for t in witnesses if not t.closed and t.host != launch.origin} - {ANYWHERE}
@@ -51,7 +56,13 @@ def inquest(
         if ranks := [rank for rank in sorted(ends) if ends[rank] is fate]:
             events.append(f"{listed('rank', ranks)} {'was' if len(ranks) == 1 else 'were'} {words}")
     story = ", and ".join(events) or _without_a_culprit(witnesses)
-    return Finding(set() if at_once else victims & standing, story, bool(events))
+    suspects = standing & (victims or {rank for rank, fate in ends.items() if fate is Fate.FAULTED})
+    return Finding(
+        victims=set() if at_once else victims & standing,
+        story=story,
+        from_outside=bool(events),
+        suspects=suspects if suspects < standing else set(),
+    )
 
 
 def _without_a_culprit(witnesses: list[Testimony]) -> str:

@@ -3,24 +3,62 @@
 All clients start with the same news, so they serve it at once, and nothing needs to flood.
 """
 
+import msgspec
+
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.launch.lost_sites import without_files
 from mpiunlearn.protocol.ledger import NO_TRACE
 from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.protocol.plan import ALL_CLIENTS
 from mpiunlearn.store import checkpoints
+from mpiunlearn.store.control import Control
+from mpiunlearn.store.damage import resume_point
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import News
 from mpiunlearn.store.requests import Asked, on_record, put_on_record
 from mpiunlearn.store.status import read_status
+from mpiunlearn.store.stored import stored_experiment
 from mpiunlearn.traces.registry import by_name
 
 
 def record_deaths(folder: RunFolder) -> None:
-    """Keep the deaths that the last launch saw, which may be newer than its last whole checkpoint."""
-    for request in read_status(folder).requests:
+    """Keep the deaths that the last launch saw, which may be newer than its last whole checkpoint.
+
+    A leaver that is needed, and cannot come back, counts among them.
+    """
+    status = read_status(folder)
+    for request in status.requests:
         if request.cause == "crash" and not request.scripted and request.round is not None:
             assert request.client is not None
             put_on_record(folder, Asked(cause="crash", client=request.client, serial=request.serial))
+    waiting = {request.id for request in status.requests if request.outcome != "served"}
+    leaves = [asked for asked in on_record(folder) if asked.cause == "leave" and asked.name in waiting]
+    if leaves:
+        _record_lost_leavers(folder, leaves)
+
+
+def _record_lost_leavers(folder: RunFolder, leaves: list[Asked]) -> None:
+    """Some methods need the leaver's help. If it cannot come back to give that, its leave is served as a crash."""
+    experiment, lost = stored_experiment(folder), Control(folder).lost()
+    if experiment.config.transport == "memory":
+        lost.update(without_files(experiment, (asked.client for asked in leaves)))
+    if not lost:
+        return
+    tick, _ = resume_point(folder)
+    needed = _needed(folder, tick, news_for(experiment, folder, tick))
+    for asked in leaves:
+        if asked.client in needed & lost:
+            put_on_record(folder, msgspec.structs.replace(asked, cause="crash"))
+
+
+def needed_at_start(folder: RunFolder) -> set[int]:
+    """The clients whose data the present launch reads when it starts."""
+    return _needed(folder, folder.manifest["resume_tick"], msgspec.convert(folder.manifest["news"], list[News]))
+
+
+def _needed(folder: RunFolder, tick: int | None, news: list[News]) -> set[int]:
+    present = range(folder.manifest["clients"]) if tick is None else checkpoints.clients_at(folder, tick)
+    return set(present) - {item.client for item in news if item.needs_nothing}
 
 
 def news_for(experiment: Experiment, folder: RunFolder, tick: int | None) -> list[News]:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -12,12 +11,14 @@ from functools import partial
 from typing import NoReturn
 
 from mpiunlearn.client.host import Abandoned
+from mpiunlearn.client.mpi_host import Unheard
 from mpiunlearn.common.errors import Exit, InputError, RunError
 from mpiunlearn.data.survey import Survey
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.launch import rank, surveying
+from mpiunlearn.launch import rank, slurm, surveying
 from mpiunlearn.launch.hosts import ANYWHERE
+from mpiunlearn.launch.lost_sites import how_to_forget
 from mpiunlearn.launch.opening import experiment_for, open_folder
 from mpiunlearn.launch.placement import place
 from mpiunlearn.launch.runner import Progress, checked
@@ -61,6 +62,7 @@ def run_as_rank(
         Control(folder).release()
         settle(folder)
         summary(folder, status := read_status(folder))
+        slurm.requeue_if_preempted(folder)
         return exit_code(status)
 
     # One rank reads the results for all, if all are there to be told.
@@ -112,13 +114,20 @@ def _survey(world: World, question: surveying.Document | None) -> list[surveying
 
 def _serve(world: World, folder: RunFolder) -> bool:
     experiment = stored_experiment(folder)
-    live = world.is_local and world.size == experiment.clients and experiment.config.failures.on_crash == "unlearn"
+    live, unlearns = (
+        world.is_local and world.size == experiment.clients,
+        experiment.config.failures.on_crash == "unlearn",
+    )
     try:
-        return rank.serve(world, folder, experiment, Launch(id="", seats=_seats(world, experiment), live=live))
+        launch = Launch(id="", seats=_seats(world, experiment), live=live, unlearns=unlearns)
+        return rank.serve(world, folder, experiment, launch)
     except Abandoned:
         pass
-    except (Severed, RunError) as error:
-        if _give_up(folder, str(error)) if isinstance(error, Severed) else _report(folder, str(error)):
+    except Severed as error:
+        if _give_up(folder, str(error), [error.client] if isinstance(error, Unheard) else []):
+            world.abort(Exit.FAILED)
+    except RunError as error:
+        if _report(folder, str(error)):
             world.abort(Exit.FAILED)
     # An exit now could take the job down before the first error is shown.
     rank.SIGNALLED.wait(2)
@@ -131,17 +140,18 @@ def _report(folder: RunFolder, message: str) -> bool:
     return first
 
 
-def _give_up(folder: RunFolder, why: str) -> bool:
+def _give_up(folder: RunFolder, why: str, silent: list[int]) -> bool:
     """No rank can tell who is to blame, so nobody is unlearned. A SLURM batch job goes back into the queue."""
-    if not _report(folder, f"{why}. The same command resumes the run, with all its clients"):
+    advice = "The same command resumes the run, with all its clients" + how_to_forget(folder, silent)
+    if not _report(folder, f"{why}. {advice}"):
         return False
-    if "SLURM_STEP_ID" in os.environ and folder.manifest_file.exists() and not rank.SIGNALLED.is_set():
-        job = os.environ["SLURM_JOB_ID"]
-        if "SLURM_ARRAY_TASK_ID" in os.environ:
-            job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-        if len(relaunch_reasons(folder)) < folder.manifest["config"]["failures"]["relaunches"]:
+    Control(folder).note_lost(silent)
+    if "SLURM_STEP_ID" in os.environ and folder.manifest_file.exists():
+        if rank.SIGNALLED.is_set():
+            slurm.requeue_if_preempted(folder)
+        elif len(relaunch_reasons(folder)) < folder.manifest["config"]["failures"]["relaunches"]:
             note_relaunch(folder, f"{why}; the job asked to be requeued")
-            subprocess.run(["scontrol", "requeue", job], check=False, timeout=300)
+            slurm.requeue()
     return True
 
 
@@ -160,7 +170,7 @@ def _go_on_under_guard(folder: RunFolder) -> None:
     if code < 0:
         # If SLURM is killing the job, this process is next.
         time.sleep(AT_ONCE)
-        if not _give_up(folder, f"a rank ended with {signal.Signals(-code).name}"):
+        if not _give_up(folder, f"a rank ended with {signal.Signals(-code).name}", []):
             time.sleep(2)
     rank.leave(code if code >= 0 else 128 - code)
 

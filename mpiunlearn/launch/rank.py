@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 
 from mpiunlearn.common.errors import Exit, InputError, RunError
+from mpiunlearn.launch.lost_sites import missing_files, without_files
 from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
-from mpiunlearn.store.launches import Fate, Launch, fates, testimonies
+from mpiunlearn.store.launches import Fate, Launch, Seat, fates, testimonies
 from mpiunlearn.store.status import ENDED, read_record
 from mpiunlearn.transport import Severed
 from mpiunlearn.transport.mpi import START_UP_SECONDS, World
@@ -68,12 +69,34 @@ def has_died(folder: RunFolder, launch: Launch, client: int) -> bool:
     record = read_record(folder, client)
     if record is None or record.state in ENDED:
         return False
-    if record.plays_dead or not launch.live:
+    if record.plays_dead or not (launch.live and launch.unlearns):
         return record.plays_dead
     if launch.id:
         return fates(testimonies(folder, launch.id)).get(record.rank or 0) in (Fate.KILLED, Fate.FROZEN)
     process = liveness.local_process(record)
     return record.host == socket.gethostname() and (process is None or liveness.is_stopped(process))
+
+
+def kills_to_come(experiment: "Experiment", control: Control, seats: list[Seat]) -> dict[int, int]:
+    """By rank, the serial of the `kill` event that is to end it.
+
+    A client only plays dead if it shares its rank, or if an earlier launch has killed it.
+    """
+    alone = {seat.clients[0]: rank for rank, seat in enumerate(seats) if len(seat.clients) == 1}
+    kills = (event for event in experiment.script.events if event.action == "kill" and event.client in alone)
+    return {alone[event.client]: event.serial for event in kills if not control.has_killed(event.serial)}
+
+
+def _stop_for_missing_files(world: World, folder: RunFolder, experiment: "Experiment", launch: Launch) -> None:
+    """Each rank looks for its own sites' files. Rank 0 raises for all, so that one message names every lost site."""
+    from mpiunlearn.launch.news import needed_at_start
+
+    own = needed_at_start(folder).intersection(launch.seats[world.rank].clients)
+    answers = world.gather(without_files(experiment, own), START_UP_SECONDS)
+    if lost := sorted(client for answer in answers for client in answer):
+        Control(folder).note_lost(lost)
+        raise RunError(missing_files(experiment, folder, lost, launch.hosts))
+    world.highest(0, START_UP_SECONDS)
 
 
 def serve(world: World, folder: RunFolder, experiment: "Experiment", launch: Launch) -> bool:
@@ -88,6 +111,8 @@ def serve(world: World, folder: RunFolder, experiment: "Experiment", launch: Lau
     config, seat, host = experiment.config, launch.seats[world.rank], None
     rank_of = {client: rank for rank, each in enumerate(launch.seats) for client in each.clients + each.idle}
     try:
+        if config.data.sites:
+            _stop_for_missing_files(world, folder, experiment, launch)
         device = choose_device(config.device, world.local_rank)
         threads = threads_for(world, len(seat.clients + seat.idle), seat.crowd if seat.host or world.is_local else None)
         set_up(device, config.threads or threads)
@@ -97,10 +122,7 @@ def serve(world: World, folder: RunFolder, experiment: "Experiment", launch: Lau
         gc.freeze()
         gc.enable()
         known = {notice.key for notice in clients[0].view.ledger}
-        # A client only plays dead if it shares its rank, or if an earlier launch has killed it.
-        alone = {each.clients[0] for each in launch.seats if len(each.clients) == 1}
-        kills = (event for event in experiment.script.events if event.action == "kill" and event.client in alone)
-        to_come = [event.serial for event in kills if not recorder.control.has_killed(event.serial)]
+        to_come = kills_to_come(experiment, recorder.control, launch.seats).values()
         # Another rank may have many more samples to pass through a frozen body.
         world.highest(0, math.inf if config.model.trainable == "head" else START_UP_SECONDS)
         neighbours = {rank_of[other] for client in clients for other in experiment.graph[client.id]} - {world.rank}

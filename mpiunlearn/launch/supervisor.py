@@ -5,9 +5,8 @@ import os
 import secrets
 import socket
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from mpiunlearn.client.mpi_host import LEASE
 from mpiunlearn.experiment.experiment import Experiment
@@ -15,8 +14,11 @@ from mpiunlearn.launch import stub
 from mpiunlearn.launch.cluster import Cluster
 from mpiunlearn.launch.hosts import ANYWHERE, under_scheduler
 from mpiunlearn.launch.inquest import Finding, inquest, listed
+from mpiunlearn.launch.lost_sites import how_to_forget
 from mpiunlearn.launch.opening import reopen_folder
 from mpiunlearn.launch.processes import NODE_VARIABLES
+from mpiunlearn.launch.rank import kills_to_come
+from mpiunlearn.launch.slurm import requeue_if_preempted
 from mpiunlearn.launch.sweep import sweep
 from mpiunlearn.launch.watch import Watch
 from mpiunlearn.store import checkpoints
@@ -38,19 +40,31 @@ class Supervisor:
         self.control, self.failures = Control(folder), experiment.config.failures
 
     def run(self) -> None:
-        relaunches, unexplained = 0, []
-        with self._showing_life():
-            while finding := self._carry_out(launch := self._plan()):
-                story = self._record_crashes(launch, finding)
-                if self._is_stopping():
-                    return
-                unexplained += [] if finding.from_outside else [checkpoints.latest_whole(self.folder)]
-                if obstacle := self._obstacle(relaunches, unexplained):
-                    self.control.report_error(f"{finding.story}, {obstacle}")
-                    return
-                reopen_folder(self.experiment, self.folder)
-                tick, relaunches = self.folder.manifest["resume_tick"], relaunches + 1
-                note_relaunch(self.folder, f"{story}, from {'the start' if tick is None else f'tick {tick}'}")
+        self._launch_until_over()
+        requeue_if_preempted(self.folder)
+
+    def _launch_until_over(self) -> None:
+        relaunches, unexplained, suspects = 0, [], []
+        while finding := self._carry_out(launch := self._plan()):
+            story = self._record_crashes(launch, finding)
+            if self._is_stopping():
+                return
+            unexplained += [] if finding.from_outside else [checkpoints.latest_whole(self.folder)]
+            suspects.append({client for rank in finding.suspects for client in launch.seats[rank].clients})
+            if obstacle := self._obstacle(relaunches, unexplained):
+                self._give_up(f"{finding.story}, {obstacle}", set.intersection(*suspects[-TRIES_PER_CHECKPOINT:]))
+                return
+            reopen_folder(self.experiment, self.folder)
+            tick, relaunches = self.folder.manifest["resume_tick"], relaunches + 1
+            note_relaunch(self.folder, f"{story}, from {'the start' if tick is None else f'tick {tick}'}")
+
+    def _give_up(self, why: str, keep_dying: set[int]) -> None:
+        lost = sorted((keep_dying & self._members()) - self._crashed())
+        self.control.note_lost(lost)
+        self.control.report_error(why + how_to_forget(self.folder, lost, self.cluster.hosts))
+
+    def _crashed(self) -> set[int]:
+        return {asked.client for asked in on_record(self.folder) if asked.cause == "crash"}
 
     def _obstacle(self, relaunches: int, unexplained: list[int | None]) -> str | None:
         if not self.cluster.left:
@@ -62,14 +76,18 @@ class Supervisor:
         return None
 
     def _plan(self) -> Launch:
-        dead = {asked.client for asked in on_record(self.folder) if asked.cause == "crash"}
+        dead = self._crashed()
         # Someone must be left to find that nobody is.
         seats = self.cluster.place(self.experiment, dead if len(dead) < self.experiment.clients else ())
         survives = self.cluster.is_local and self.cluster.launcher.is_known
+        unlearns, kills = self.failures.on_crash == "unlearn", kills_to_come(self.experiment, self.control, seats)
         return Launch(
             id=secrets.token_hex(6),
             seats=seats,
-            live=survives and self.failures.on_crash == "unlearn" and all(len(seat.clients) == 1 for seat in seats),
+            live=survives and (unlearns or bool(kills)) and all(len(seat.clients) == 1 for seat in seats),
+            unlearns=unlearns,
+            kills=kills,
+            hosts=self.cluster.hosts,
             origin=socket.gethostname(),
             node_environment={name: os.environ[name] for name in NODE_VARIABLES if name in os.environ},
         )
@@ -141,26 +159,13 @@ class Supervisor:
         struck = [client for rank in sorted(finding.victims) for client in launch.seats[rank].clients]
         # One that has done its work, or dies by the script, has not crashed.
         spared = {client for client, record in records.items() if record.state in ENDED or record.plays_dead}
-        crashed = sorted(members.intersection(struck) - spared) if self.failures.on_crash == "unlearn" else []
+        crashed = sorted(members.intersection(struck) - spared) if launch.unlearns else []
         for client in crashed:
             life = records[client].life if client in records else 0
             put_on_record(self.folder, Asked(cause="crash", client=client, serial=life, reason=finding.story))
         if not crashed:
             return f"{finding.story}; all clients go on"
         return f"{finding.story}; the others unlearn {listed('client', crashed)} and go on"
-
-    @contextlib.contextmanager
-    def _showing_life(self) -> Iterator[None]:
-        def beat() -> None:
-            while not done.wait(1):
-                self.control.show_life(as_owner=True)
-
-        done = threading.Event()
-        threading.Thread(target=beat, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
 
 
 def _too_late(status: Status) -> set[int]:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from mpiunlearn.launch.cluster import Cluster
 from mpiunlearn.launch.processes import Job
 from mpiunlearn.launch.witness import ends_the_launch
-from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.launches import Fate, Launch, fates, testimonies
@@ -20,6 +19,8 @@ POLL = 0.25
 FILES_PER_SECOND = 100
 EXIT_GRACE = 10.0
 STOP_GRACE = 60.0
+NFS_DELAY = 60.0
+"""For so long NFS may show a file's old time."""
 
 
 class Watch:
@@ -42,9 +43,7 @@ class Watch:
                 ends = set(fates(testimonies(self._folder, self._launch.id)).values())
                 if time.monotonic() >= self._next_look:
                     self._look(anyone_runs=Fate.RUNNING in ends)
-                # Start-up is collective, so then the others would wait for a lost rank in vain.
-                survives = self._launch.live and self._started
-                if self._control.error() or any(ends_the_launch(fate, survives) for fate in ends):
+                if self._control.error() or any(ends_the_launch(fate, self._launch, self._started) for fate in ends):
                     return
                 if self._has_lost_touch():
                     return
@@ -80,8 +79,7 @@ class Watch:
             touched, self._next_call = max((path.stat().st_mtime for path in files), default=0), now + self._patience
             if touched != self._touched:
                 self._touched, self._last_sign = touched, now
-            # NFS may show a file's old time for a minute.
-            return now - self._last_sign > self._patience + 2 * liveness.STALE_AFTER
+            return now - self._last_sign > self._patience + NFS_DELAY
         hosts = set() if self._cluster.is_local else {seat.host for seat in self._launch.seats}
         silent = hosts - self._cluster.roll_call(hosts).keys()
         self._next_call = 2 * time.monotonic() - self._begun

@@ -19,13 +19,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 
+from mpiunlearn.common import plugins
 from mpiunlearn.common.errors import Exit, RunError
 from mpiunlearn.launch import rank, stub
 from mpiunlearn.launch.processes import kill
 from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
-from mpiunlearn.store.launches import Fate, Launch, Seen, Testimony, read_launch, testify
+from mpiunlearn.store.launches import Fate, Launch, Seen, Testimony, outlived, read_launch, testify
 
 if TYPE_CHECKING:
     from mpiunlearn.experiment.experiment import Experiment
@@ -39,8 +40,9 @@ BY_EXIT_CODE: dict[int, Fate] = {
 }
 
 
-def ends_the_launch(fate: Fate, live: bool) -> bool:
-    return fate not in (Fate.RUNNING, Fate.FINISHED, *((Fate.KILLED, Fate.FROZEN) if live else ()))
+def ends_the_launch(fate: Fate, launch: Launch, started: bool = True) -> bool:
+    # Start-up is collective, so then the others would wait for a lost rank in vain.
+    return fate not in (Fate.RUNNING, Fate.FINISHED, *(outlived(launch) if started else ()))
 
 
 class Witness:
@@ -60,11 +62,19 @@ class Witness:
         self._testify()
         try:
             with rank.reporting_failure(self._control):
-                # Nothing here may start a thread or touch a GPU: neither survives a fork.
-                experiment = rank.load(self._folder) if sys.platform == "linux" else None
-                self._watch(experiment)
+                self._watch(self._load_for_all())
         finally:
             self._close()
+
+    def _load_for_all(self) -> "Experiment | None":
+        """None if each rank must load for itself.
+
+        Neither threads nor CUDA survive a fork, and a plugin may start both when it is imported.
+        """
+        if sys.platform == "linux":
+            with contextlib.suppress(plugins.HeldBack), plugins.held_back():
+                return rank.load(self._folder)
+        return None
 
     def _watch(self, experiment: "Experiment | None") -> None:
         seen, end = self._testimony.ranks, math.inf
@@ -76,7 +86,7 @@ class Witness:
                 self._fork(self._listener.accept()[0], experiment)
             self._examine(0 if ready else POLL)
             # A stub says nothing more, so one that can be read has gone.
-            if set(ready) & set(stubs) or any(ends_the_launch(s.fate, self._launch.live) for s in seen.values()):
+            if set(ready) & set(stubs) or any(ends_the_launch(s.fate, self._launch) for s in seen.values()):
                 end = min(end, time.monotonic() + 2 * stub.AT_ONCE)
             elif end == math.inf:
                 self._release([number for number in self._stubs if number not in self._ranks])
@@ -130,7 +140,7 @@ class Witness:
             if pid:
                 del self._ranks[number]
                 code = os.waitstatus_to_exitcode(status)
-                seen[number].fate = BY_EXIT_CODE.get(code, Fate.FAULTED)
+                seen[number].fate = self._fate_of(number, code)
                 seen[number].how = f"exit code {code}" if code >= 0 else signal.Signals(-code).name
                 killed |= seen[number].fate is Fate.KILLED
             else:
@@ -141,6 +151,11 @@ class Witness:
             # If the scheduler is killing all that it started here, that rank was no victim, and this never ends.
             time.sleep(stub.AT_ONCE)
         self._testify()
+
+    def _fate_of(self, number: int, code: int) -> Fate:
+        fate, kills = BY_EXIT_CODE.get(code, Fate.FAULTED), self._launch.kills
+        scripted = fate is Fate.KILLED and number in kills and self._control.has_killed(kills[number])
+        return Fate.SCRIPTED if scripted else fate
 
     def _testify(self) -> None:
         if (now := self._testimony.plain()) != self._written:

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,21 +13,65 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.learning.models.compiler import compiler_target
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+DEVICES = Path("/dev")
+NO_GPUS = ("", "-1", "NoDevFiles")
+"""The values with which users and SLURM hide all GPUs."""
+WAY_OUT = "To compute on the CPU, say device=cpu, or set CUDA_VISIBLE_DEVICES to nothing"
 
 
 def choose_device(wanted: str, local_rank: int) -> torch.device:
-    """GPUs are dealt out by rank within the node, and several ranks may share one."""
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+    """GPUs are dealt out by rank within the node, and several ranks may share one.
+
+    `auto` is the CPU only where there is no GPU. One that PyTorch cannot use is an InputError.
+    """
+    if wanted == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise InputError("device: cuda was asked for, but PyTorch sees no GPU")
-    return torch.device("cuda", local_rank % torch.cuda.device_count())
+    if torch.cuda.is_available():
+        return torch.device("cuda", local_rank % torch.cuda.device_count())
+    if wanted == "cuda":
+        raise InputError(f"device: cuda was asked for, but PyTorch sees no GPU: {_why_no_cuda()}. Or say device=cpu")
+    if sign := _sign_of_a_gpu():
+        raise InputError(f"device: {sign}, but PyTorch can use no GPU: {_why_no_cuda()}. {WAY_OUT}")
+    return torch.device("cpu")
+
+
+def _sign_of_a_gpu() -> str | None:
+    """What shows that this process has a GPU, whatever PyTorch says."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        return None if visible in NO_GPUS else f"CUDA_VISIBLE_DEVICES is {visible}"
+    # A scheduler bars a job from the GPUs that it was not given.
+    gpus = [path for path in sorted(DEVICES.glob("nvidia[0-9]*")) if os.access(path, os.R_OK | os.W_OK)]
+    return f"this machine has the GPU {gpus[0]}" if gpus else None
+
+
+def _why_no_cuda() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"PyTorch {torch.__version__} was built without CUDA"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return _first_line(error)
+    return "CUDA finds no device"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def _take_gpu(device: torch.device) -> None:
+    """A GPU that PyTorch lists may still be taken, full, or too old or new for this build. One kernel shows that."""
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise InputError(f"device: PyTorch cannot compute on {device}: {_first_line(error)}. {WAY_OUT}") from error
 
 
 def set_up(device: torch.device, threads: int) -> None:
     torch.set_num_threads(threads)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        _take_gpu(device)
         torch.backends.cudnn.deterministic = True
     if sys.platform == "linux":
         # By default glibc hands each large tensor back to the kernel, and pays page faults for the next.

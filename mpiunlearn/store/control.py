@@ -4,8 +4,9 @@ import contextlib
 import os
 import shutil
 import socket
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mpiunlearn.common.errors import InputError, RunError
@@ -15,6 +16,8 @@ from mpiunlearn.store.records import Record
 
 FULL_BELOW = 1 << 16
 LONGEST_ABSENCE = 600.0
+OWNER_INTERVAL = 1.0
+"""The owner touches its file so often, since `status` on another host waits to see that."""
 
 
 class Owner(Record, kw_only=True):
@@ -65,6 +68,7 @@ class Control:
         self.folder.control.mkdir(parents=True, exist_ok=True)
         mine = self._owner.with_name(f".owner-{socket.gethostname()}-{os.getpid()}")
         write_json(mine, {"format_version": FORMAT_VERSION, "supervises": supervises} | liveness.this_process())
+        threading.Thread(target=self._show_life_as_owner, args=[mine.name, _read_owner(mine)], daemon=True).start()
         rivals = [path for path in self.folder.control.glob(".owner-*") if path != mine and _is_held(path)]
         if rivals or self.owner():
             mine.unlink()
@@ -72,9 +76,18 @@ class Control:
         mine.replace(self._owner)
         self._error.unlink(missing_ok=True)
         self._stop.unlink(missing_ok=True)
-        for count in self.folder.control.glob("features-*"):
-            count.unlink()
+        for note in (*self.folder.control.glob("features-*"), *self.folder.control.glob("lost-*")):
+            note.unlink()
         self._launch.unlink(missing_ok=True)
+
+    def _show_life_as_owner(self, claim: str, me: Owner) -> None:
+        """Touch the claim, and then the owner's file that it becomes, until neither is this process's."""
+        held = True
+        while held:
+            time.sleep(OWNER_INTERVAL)
+            # A hiccup of the file system does not end this.
+            with contextlib.suppress(OSError):
+                held = _touch_if_own(self._owner.with_name(claim), me) or _touch_if_own(self._owner, me)
 
     def set_launch(self, launch: str | None) -> None:
         """Only the ranks of this launch may write. Those of any other end as soon as they look."""
@@ -97,13 +110,28 @@ class Control:
     def release(self) -> None:
         self._owner.unlink(missing_ok=True)
 
-    def show_life(self, files: Iterable[Path] = (), as_owner: bool = False) -> None:
-        """Touch these files of records, and perhaps the owner's."""
+    def show_life(self, files: Iterable[Path]) -> None:
+        """Touch these files of records, if that is due."""
         if time.monotonic() - self._touched > liveness.TOUCH_INTERVAL:
             self._touched = time.monotonic()
-            for path in [*[self._owner] * as_owner, *files]:
+            for path in files:
                 with contextlib.suppress(OSError):
                     os.utime(path)
+
+    @contextlib.contextmanager
+    def showing_life(self, files: list[Path]) -> Iterator[None]:
+        """Keep touching them from a thread, however long one piece of work takes."""
+
+        def touch() -> None:
+            while not done.wait(1):
+                self.show_life(files)
+
+        done = threading.Event()
+        threading.Thread(target=touch, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def is_abandoned(self) -> bool:
         """Whether a rank should give up: another has failed, its launch is over, or its supervisor was killed."""
@@ -154,6 +182,15 @@ class Control:
     def stop_requested(self) -> bool:
         return self._stop.exists()
 
+    def note_lost(self, clients: Iterable[int]) -> None:
+        """These could not come back, so a `forget` must do without them. The next owner removes the note."""
+        for client in clients:
+            with contextlib.suppress(OSError):
+                (self.folder.control / f"lost-{client}").touch()
+
+    def lost(self) -> set[int]:
+        return {int(path.name.removeprefix("lost-")) for path in self.folder.control.glob("lost-*")}
+
     def has_killed(self, serial: int) -> bool:
         return (self.folder.control / f"killed-{serial}").exists()
 
@@ -162,6 +199,14 @@ class Control:
         first = not self.has_killed(serial)
         (self.folder.control / f"killed-{serial}").touch()
         return first
+
+
+def _touch_if_own(path: Path, me: Owner) -> bool:
+    with contextlib.suppress(FileNotFoundError, InputError):
+        if _read_owner(path) == me:
+            os.utime(path)
+            return True
+    return False
 
 
 def _is_held(path: Path) -> bool:

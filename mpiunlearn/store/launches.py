@@ -24,7 +24,13 @@ class Launch(Record, kw_only=True):
     id: str
     seats: list[Seat]
     live: bool
-    """Whether the ranks go on when one is killed, rather than being launched again."""
+    """Whether MPI lets the other ranks go on when one is killed."""
+    unlearns: bool = False
+    """Whether `failures.on_crash` is `unlearn`. If not, they go on only after one of the `kills`."""
+    kills: dict[int, int] = {}
+    """By rank, the serial of the `kill` event that is to end it."""
+    hosts: str = ""
+    """The user's --hosts, for the commands that an error suggests."""
     origin: str = ""
     """The supervisor's host, on which alone `node_environment` holds."""
     node_environment: dict[str, str] = {}
@@ -35,6 +41,8 @@ class Fate(StrEnum):
     FINISHED = "finished"
     KILLED = "killed"
     """By a SIGKILL that neither its witness nor its launcher sent."""
+    SCRIPTED = "scripted"
+    """Killed by an event of the config."""
     FROZEN = "frozen"
     """Stopped for longer than the timeout, and not woken since."""
     FAULTED = "faulted"
@@ -42,6 +50,13 @@ class Fate(StrEnum):
     SEVERED = "severed"
     """It gave up on a peer that it could not reach."""
     DISMISSED = "dismissed"
+
+
+def outlived(launch: Launch) -> tuple[Fate, ...]:
+    """The deaths after which the other ranks go on, rather than being launched again."""
+    if not launch.live:
+        return ()
+    return (Fate.SCRIPTED, Fate.KILLED, Fate.FROZEN) if launch.unlearns else (Fate.SCRIPTED,)
 
 
 class Process(Record, kw_only=True):

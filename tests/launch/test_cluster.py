@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import mishaps
 import pandas as pd
 import pytest
 import torch
+from data.clinics import write_sites
 from support import ENVIRONMENT, PACED, ROOT, UNPACED, command, finish, hashes, leave, spawn, status_when
 
 import mpiunlearn
@@ -57,6 +59,24 @@ def test_a_requeued_job_resumes_and_finishes(run, config_file, tmp_path, kind):
     assert hashes(mpiunlearn.open_run(out)) == hashes(run(UNPACED | config))
 
 
+@pytest.mark.parametrize("launcher", ["supervisor", "srun"])
+def test_a_job_that_is_preempted_with_a_grace_time_resumes(run, config_file, tmp_path, launcher):
+    out, config = tmp_path / "out", config_file(PACED)
+    if launcher == "supervisor":
+        [job] = submit(tmp_path, "gpu", 2, 2, config, "device=cpu", "--out", out)
+    else:
+        line = f"srun --mpi=pmi2 {sys.executable} -m mpiunlearn run {config} ranks=2 --out {out}"
+        [job] = shell("sbatch", "--parsable", "--nodes=2", "--ntasks=2", "--wrap", line, cwd=tmp_path).split()
+    status_when(out, lambda status: status["round"] > 3)
+    shell("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true", cwd=tmp_path)
+    assert job_when(job, "PENDING", "COMPLETED", "FAILED", "PREEMPTED")["JobState"] == "PENDING"
+    shell("scontrol", "update", f"job={job}", "StartTime=now+2")
+    facts, result = job_when(job, "COMPLETED", "FAILED"), mpiunlearn.open_run(out)
+    assert (facts["ExitCode"], facts["Restarts"]) == ("0:0", "1")
+    assert [client["rank"] for client in result.status["clients"]] == [0, 0, 1, 1]
+    assert hashes(result) == hashes(run(UNPACED))
+
+
 @pytest.mark.parametrize(
     ("mpi", "code", "words"), [("pmi2", 0, "Finished"), ("none", 2, "size 1, but the graph has 4")]
 )
@@ -85,7 +105,7 @@ def second():
         subprocess.run(["on-second", "slurmd"], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     subprocess.run(["scontrol", "update", "nodename=second", "state=resume"], capture_output=True, check=False)
     for _ in range(200):
-        if shell("sinfo", "-h", "-o", "%t").split() == ["idle"]:
+        if set(shell("sinfo", "-h", "-o", "%t").split()) == {"idle"}:
             break
         time.sleep(0.3)
 
@@ -96,7 +116,7 @@ def crashes(out):
 
 def test_a_job_that_loses_a_node_goes_on_in_what_is_left(config_file, tmp_path, second):
     out = tmp_path / "a $name; with `marks`"
-    [job] = submit(tmp_path, "gpu", 2, 4, config_file(BRIEF), "device=cpu", "--out", out)
+    [job] = submit(tmp_path, "gpu", 2, 4, config_file(BRIEF), "device=cpu", "failures.on_crash=unlearn", "--out", out)
     clients = status_when(out, lambda status: status["round"] > 3)["clients"]
     assert [client["host"] for client in clients] == ["first", "first", "second", "second"]
     mishaps.kill_second()
@@ -142,6 +162,24 @@ def test_across_two_hosts(run, config_file, tmp_path, second, mishap, on_crash, 
     assert [line for line in mishaps.left_since(before) if "slurm" not in line] == []
     if not victims:
         assert hashes(result) == hashes(run(UNPACED, rounds=BRIEF["rounds"]))
+
+
+def test_a_site_on_a_lost_host_stops_the_run_until_it_is_forgotten(tmp_path, second):
+    out, config, data = tmp_path / "out", tmp_path / "config.yaml", write_sites(tmp_path)
+    # Each host has a /dev/shm of its own.
+    (mishaps.STATE / "shm/east.csv").write_bytes((tmp_path / "east.csv").read_bytes())
+    data["sites"]["east"] = "/dev/shm/east.csv"
+    slow = {"rounds": 30, "model": PACED["model"], "train": {"local_steps": 2}, "failures": {"timeout": 4}}
+    config.write_text(json.dumps(slow | {"data": data, "device": "cpu"}))
+    words = ("run", config, "--hosts", "first:2,second:1", "--out", out)
+    job = spawn(*words)
+    status_when(out, lambda status: status["round"] > 12)
+    mishaps.kill_second(refuses_logins=True)
+    code, output = finish(job)
+    advice = f"forget {out} --client east --hosts first:2,second:1"
+    assert (code, f"mpiunlearn {advice}\n" in output, crashes(out)) == (1, True, []), output
+    assert [finish(spawn(*line))[0] for line in (shlex.split(advice), words)] == [0, 0]
+    assert crashes(out) == [(2, [0, 1])]
 
 
 def test_a_mistyped_host_is_refused_before_anything_starts(config_file, tmp_path):

@@ -4,11 +4,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import command, leave, stored
+from support import ENVIRONMENT, command, finish, leave, spawn, stored
 
 import mpiunlearn
 from mpiunlearn.launch.launchers import is_rank
 from mpiunlearn.launch.rank import threads_for
+from mpiunlearn.learning import processor
 from mpiunlearn.learning.models.building import ModelSettings, build_module
 from mpiunlearn.learning.network import Network
 from mpiunlearn.learning.processor import choose_device
@@ -24,6 +25,93 @@ def test_local_rank_3_binds_to_a_visible_gpu(monkeypatch, gpus, index):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     assert choose_device("auto", 3) == torch.device("cuda", index)
+
+
+@pytest.fixture
+def broken_driver(monkeypatch, tmp_path):
+    """PyTorch can use no GPU, and the machine's devices are what a test puts into the folder that is returned."""
+
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).\nPlease update it.")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(processor, "DEVICES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return tmp_path
+
+
+def test_auto_is_the_cpu_only_if_no_gpu_is_there_or_all_are_hidden(broken_driver, monkeypatch):
+    (broken_driver / "nvidiactl").touch()
+    assert choose_device("auto", 0).type == "cpu"
+    (broken_driver / "nvidia0").touch()
+    with pytest.raises(mpiunlearn.InputError, match=r"nvidia0.*driver on your system is too old.*device=cpu"):
+        choose_device("auto", 0)
+    assert choose_device("cpu", 0).type == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose_device("auto", 0).type == "cpu"
+
+
+def test_an_allotted_gpu_is_refused_under_a_pytorch_without_cuda(broken_driver, monkeypatch, config_file, tmp_path):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    outcome = command("run", config_file(device="auto"), "--out", tmp_path / "out")
+    assert (outcome.exit_code, (tmp_path / "out").exists()) == (2, False)
+    assert "built without CUDA" in outcome.output
+    assert "device=cpu" in outcome.output
+
+
+def test_a_listed_gpu_that_cannot_compute_is_an_error(monkeypatch):
+    def set_device(_):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+
+    monkeypatch.setattr(torch.cuda, "set_device", set_device)
+    with pytest.raises(mpiunlearn.InputError, match=r"cuda:1: .*busy or unavailable.*device=cpu"):
+        processor.set_up(torch.device("cuda", 1), 1)
+
+
+PLUGIN = """
+import os
+import torch
+from mpiunlearn.methods import Method, Phase
+
+IMPORTED_BY = os.getpid()
+ONE = torch.ones(1, device="cuda" if torch.cuda.is_available() else "cpu")
+
+def use_cuda():
+    # Without a GPU, this stands in for PyTorch's own check.
+    assert os.getpid() == IMPORTED_BY, "Cannot re-initialize CUDA in forked subprocess"
+    return ONE.item()
+
+def model(shape, classes):
+    use_cuda()
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, classes))
+
+def loss(scores, labels):
+    return use_cuda() * torch.nn.functional.cross_entropy(scores, labels, reduction="none")
+
+class Wait(Method):
+    def phases(self, situation):
+        return [Phase("wait", 1, lambda turn: use_cuda())]
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+def test_a_plugin_may_ask_for_cuda_when_it_is_imported(run, tmp_path, monkeypatch, device):
+    (tmp_path / "eager.py").write_text(PLUGIN)
+    monkeypatch.syspath_prepend(tmp_path)
+    config = {"model.name": "eager:model", "train.loss": "eager:loss", "unlearning.method": "eager:Wait"}
+    result = run(config, device=device, transport="mpi", ranks=2, events=[leave(2, 1)])
+    assert result.requests.outcome.tolist() == ["served"]
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_auto_refuses_a_gpu_that_is_allotted_but_not_there(config_file, tmp_path):
+    allotted = ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "99"}
+    code, output = finish(spawn("run", config_file(device="auto"), "--out", tmp_path / "out", env=allotted))
+    assert (code, "device=cpu" in output) == (2, True), output
 
 
 @pytest.mark.parametrize(("cores", "sharing", "threads"), [(2, 16, 1), (12, 3, 4), (6, 1, 6)])

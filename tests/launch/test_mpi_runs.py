@@ -84,7 +84,7 @@ def test_mpi_gives_the_memory_transports_bits_and_a_round_is_a_matrix_product(ru
 )
 def test_a_rank_lost_from_outside_is_unlearned(config_file, tmp_path, victim, blow, wakes):
     out = tmp_path / "out"
-    job = spawn("run", config_file(PACED), "--out", out)
+    job = spawn("run", config_file(PACED), "failures.on_crash=unlearn", "--out", out)
     pid = status_when(out, lambda status: status["round"] > 0)["clients"][victim]["pid"]
     segments = {
         m.path.removesuffix(" (deleted)") for m in psutil.Process(pid).memory_maps() if m.path.startswith("/dev/shm")
@@ -107,7 +107,8 @@ def test_a_rank_lost_from_outside_is_unlearned(config_file, tmp_path, victim, bl
 def test_a_scripted_kill_is_exact_and_exits_0(run, config_file, tmp_path):
     config = {"rounds": 8, "events": [leave(2, 0, "kill")]}
     assert command("run", config_file(config, transport="mpi"), "--out", tmp_path / "out").exit_code == 0
-    assert hashes(mpiunlearn.open_run(tmp_path / "out")) == hashes(run(config))
+    result = mpiunlearn.open_run(tmp_path / "out")
+    assert (hashes(result), result.status["relaunches"]) == (hashes(run(config)), 0)
 
 
 def test_a_rank_slower_than_the_timeout_is_not_taken_for_dead(run):
@@ -193,6 +194,16 @@ def test_under_a_plain_launcher_a_death_ends_the_job_and_the_same_command_resume
     code, output = finish(spawn(*words, launcher=launcher))
     assert (code, output.count("Finished")) == (0, 1), output
     assert hashes(mpiunlearn.open_run(tmp_path / "out")) == hashes(run(config))
+
+
+def test_under_a_plain_launcher_a_paused_rank_is_not_unlearned(run, config_file, tmp_path):
+    out, config = tmp_path / "out", {"graph.clients": 3, "data.partition.kind": "iid", "rounds": 30}
+    job = spawn("run", config_file(PACED | config), "--out", out, launcher=(MPIEXEC, "-n", 3))
+    os.kill(status_when(out, lambda status: status["round"] > 3)["clients"][1]["pid"], signal.SIGSTOP)
+    code, output = finish(job)
+    assert (code != 0, f"mpiunlearn forget {out} --client 1\n" in output) == (True, True), output
+    resumed = run(PACED | config, out=out, transport="memory")
+    assert (resumed.status["requests"], hashes(resumed)) == ([], hashes(run(UNPACED | config)))
 
 
 def test_a_world_of_the_wrong_size_is_refused(config_file, tmp_path):

@@ -14,6 +14,7 @@ from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.requests import on_record
 
 BRIEF = {"rounds": 25}
+UNLEARN = {"failures.on_crash": "unlearn"}
 DOZEN = {"graph.clients": 12, "data.partition.kind": "iid", "train.local_steps": 1, "rounds": 20}
 
 
@@ -40,7 +41,7 @@ def test_packing_clients_into_ranks_changes_no_bit_even_across_a_resume(run):
 
 
 def test_the_clients_of_a_killed_rank_are_unlearned_in_one_request(running):
-    job, out = running(PACED | DOZEN | {"ranks": 2, "rounds": 12})
+    job, out = running(PACED | DOZEN | UNLEARN | {"ranks": 2, "rounds": 12})
     os.kill(after_relaunch(out, 0)[0]["pid"], signal.SIGKILL)
     status = job.result().status
     assert [(r["client"], r["served_by"]) for r in status["requests"]] == [(c, list(range(6, 12))) for c in range(6)]
@@ -48,15 +49,21 @@ def test_the_clients_of_a_killed_rank_are_unlearned_in_one_request(running):
     assert status["relaunch_reasons"][0].startswith("rank 0 was killed; the others unlearn clients 0, 1, 2, 3, 4 and 5")
 
 
-def test_under_restart_the_dead_come_back_and_no_bit_changes(run, running):
-    config = BRIEF | {"failures.on_crash": "restart", "events": [leave(4, 1)]}
+@pytest.mark.parametrize(
+    ("blow", "event"),
+    [(signal.SIGKILL, leave(4, 1)), (signal.SIGSTOP, leave(4, 1)), (signal.SIGKILL, leave(22, 2, "kill"))],
+    ids=["killed", "paused", "killed before its scripted kill"],
+)
+def test_by_default_the_dead_come_back_and_no_bit_changes(run, running, blow, event):
+    config = BRIEF | {"events": [event]}
     job, out = running(PACED | config)
-    os.kill(after_relaunch(out, 0)[2]["pid"], signal.SIGKILL)
+    os.kill(after_relaunch(out, 0)[2]["pid"], blow)
     assert (hashes(job.result()), job.result().status["relaunches"]) == (hashes(run(UNPACED | config)), 1)
+    assert on_record(RunFolder(out)) == []
 
 
 def test_nobody_is_unlearned_when_all_ranks_die_or_only_their_witness(run, running):
-    job, out = running(PACED | BRIEF)
+    job, out = running(PACED | BRIEF | UNLEARN)
     for client in after_relaunch(out, 0):
         os.kill(client["pid"], signal.SIGKILL)
     psutil.Process(after_relaunch(out, 1)[0]["pid"]).parent().kill()
@@ -74,7 +81,7 @@ def test_a_segfault_of_the_users_code_is_an_error_and_no_crash(run, tmp_path, mo
     monkeypatch.setattr("mpiunlearn.launch.supervisor.TRIES_PER_CHECKPOINT", 2)
     model = {"name": f"{__name__}:Segfaults", "options": {"seconds": 0}}
     with pytest.raises(mpiunlearn.RunError, match="rank 1 ended with SIGSEGV, in the last of 2 tries"):
-        run(transport="mpi", model=model, out=tmp_path / "out")
+        run(UNLEARN, transport="mpi", model=model, out=tmp_path / "out")
     assert (on_record(RunFolder(tmp_path / "out")), mpiunlearn.open_run(tmp_path / "out").status["requests"]) == (
         [],
         [],
@@ -83,7 +90,7 @@ def test_a_segfault_of_the_users_code_is_an_error_and_no_crash(run, tmp_path, mo
 
 def test_two_deaths_on_a_ring_outlast_a_stop(run, config_file, tmp_path):
     out = tmp_path / "out"
-    job = spawn("run", config_file(PACED | DOZEN), "--out", out)
+    job = spawn("run", config_file(PACED | DOZEN | UNLEARN), "--out", out)
     clients = after_relaunch(out, 0)
     for victim in (2, 8):
         os.kill(clients[victim]["pid"], signal.SIGKILL)
