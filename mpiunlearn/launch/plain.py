@@ -125,13 +125,19 @@ def _serve(world: World, folder: RunFolder) -> bool:
         pass
     except Severed as error:
         if _give_up(folder, str(error), [error.client] if isinstance(error, Unheard) else []):
-            world.abort(Exit.FAILED)
+            _abort(world)
     except RunError as error:
         if _report(folder, str(error)):
-            world.abort(Exit.FAILED)
+            _abort(world)
     # An exit now could take the job down before the first error is shown.
     rank.SIGNALLED.wait(2)
     rank.leave(Exit.FAILED)
+
+
+def _abort(world: World) -> None:
+    # A launcher that ends the job drops what it has not passed on yet, and that would be the error.
+    time.sleep(AT_ONCE)
+    world.abort(Exit.FAILED)
 
 
 def _report(folder: RunFolder, message: str) -> bool:

@@ -202,6 +202,7 @@ def test_under_a_plain_launcher_a_paused_rank_is_not_unlearned(run, config_file,
     os.kill(status_when(out, lambda status: status["round"] > 3)["clients"][1]["pid"], signal.SIGSTOP)
     code, output = finish(job)
     assert (code != 0, f"mpiunlearn forget {out} --client 1\n" in output) == (True, True), output
+    assert_nothing_is_left(mpiunlearn.open_run(out).status)
     resumed = run(PACED | config, out=out, transport="memory")
     assert (resumed.status["requests"], hashes(resumed)) == ([], hashes(run(UNPACED | config)))
 
