@@ -32,6 +32,8 @@ BLOCK = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 # The public Python interface. Whatever is named here must keep working in later releases.
 PUBLIC = {
     "mpiunlearn:run": "",
+    "mpiunlearn:load": "",
+    "mpiunlearn.results.predictor:Predictor": "classes predict",
     "mpiunlearn:open_run": "",
     "mpiunlearn:open_study": "",
     "mpiunlearn:InputError": "",

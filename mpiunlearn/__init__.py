@@ -8,9 +8,21 @@ from mpiunlearn.common.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from mpiunlearn.report.study import Study
+    from mpiunlearn.results.predictor import Predictor
     from mpiunlearn.results.run import Run
 
-__all__ = ["InputError", "RunError", "open_run", "open_study", "run"]
+__all__ = ["InputError", "RunError", "load", "open_run", "open_study", "run"]
+
+
+def load(path: str | Path, client: int | str | None = None) -> "Predictor":
+    """Load the model of a run, or an export, to predict with. This needs neither MPI nor the training data.
+
+    `client` takes that client's model from a run, in place of the average one.
+    Raises InputError if the run has a request to forget that it has not served.
+    """
+    from mpiunlearn.results.loading import load_predictor
+
+    return load_predictor(Path(path).expanduser(), client)
 
 
 def open_run(path: str | Path) -> "Run":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from support import ENVIRONMENT, ROOT
 
@@ -36,6 +37,9 @@ def test_the_stewards_tutorial(tmp_path):
     assert requests[["client", "outcome", "exact"]].values.tolist() == [[c, "served", True] for c in (3, 0, 2)]
     assert "verified" in printed
     assert (tmp_path / "runs/clinics/receipts/leave-3-0.html").exists() and (tmp_path / "clinics.safetensors").exists()
+    predictions = pd.read_csv(tmp_path / "predictions.csv", index_col="record")
+    assert list(predictions) == ["prediction", "benign", "malignant"]
+    assert predictions.prediction[["new-0", "new-3", "new-4"]].tolist() == ["malignant", "malignant", "benign"]
 
 
 @pytest.mark.tutorial

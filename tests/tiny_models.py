@@ -34,7 +34,7 @@ MOBILEVIT = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7, "num_attenti
 IMAGE_FAMILIES = {
     "convnext": ("ConvNext", STAGES | {"num_stages": 2}, "ConvNext", {"size": {"shortest_edge": 32}}),
     "resnet": ("ResNet", STAGES | {"embedding_size": 8}, "ConvNext", {"size": {"shortest_edge": 32}}),
-    "mobilevit": ("MobileViT", MOBILEVIT, "MobileViT", CROPPED),
+    "mobilevit": ("MobileViT", MOBILEVIT | {"initializer_range": 0.4}, "MobileViT", CROPPED),
     "efficientnet": ("EfficientNet", EFFICIENT, "EfficientNet", SQUARE),
     "efficientnet-offset": ("EfficientNet", EFFICIENT, "EfficientNet", SQUARE | {"rescale_offset": True}),
     "mobilenet": ("MobileNetV2", MOBILE, "MobileNetV2", CROPPED),
@@ -144,3 +144,14 @@ class Habits(nn.Module):
 
 def squared_error(logits, labels):
     return (logits - nn.functional.one_hot(labels, logits.shape[1])).square().sum(1)
+
+
+class Projected(nn.Linear):
+    """Its random projection is not in its state dict."""
+
+    def __init__(self, shape, classes):
+        super().__init__(8, classes)
+        self.register_buffer("projection", torch.randn(shape[0], 8), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x @ self.projection)

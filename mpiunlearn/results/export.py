@@ -7,50 +7,80 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from mpiunlearn.common.errors import InputError
+from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.experiment.exports import FACTS_FILE, export_facts
+from mpiunlearn.experiment.origins import origin_after_training
 from mpiunlearn.learning.models.pretrained import POOLED, Pretrained
 from mpiunlearn.learning.models.trainable import merge_adapters
+from mpiunlearn.results.predictor import READING_KEYS
 from mpiunlearn.results.run import Run
 from mpiunlearn.results.targets import checked_target, drafting, inputs_of, write_file
 from mpiunlearn.results.unserved import refuse_unserved
 from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder
+from mpiunlearn.store.status import read_status
 from mpiunlearn.store.stored import last_tick, stored_encoding, stored_experiment
 
 
 def export_model(folder: RunFolder, client: int | None, target: Path) -> list[str]:
     """Write the model, and return warnings. A pretrained one becomes a folder, unless `target` is a .safetensors."""
     warnings = refuse_unserved(folder, client)
-    experiment = stored_experiment(folder, initial_weights=False)
-    model, data = experiment.config.model, stored_encoding(experiment, folder, last_tick(folder))
+    experiment = stored_experiment(folder)
+    model = experiment.config.model
     as_folder = bool(model.pretrained) and target.suffix != ".safetensors"
-    target = checked_target(target, inputs_of(folder.manifest["config"]))
+    target = checked_target(target, inputs_of(experiment.config.plain()))
     _refuse_to_overwrite(target, as_folder)
-    module = Run(folder.path).model(client)
+    tick = last_tick(folder)
+    module = Run(folder.path).model(client, tick)
     if as_folder and model.expand and isinstance(module, Pretrained) and module.model.config.model_type != POOLED:
         raise InputError("--to: transformers has no such model with model.expand; name a file, as model.safetensors")
     if model.trainable == "lora":
         merge_adapters(module)
-    steps = data.preprocessing()
-    facts = {
-        "format_version": FORMAT_VERSION,
-        "client": "average" if client is None else client,
-        "model": folder.manifest["config"]["model"],
-        "mean": data.mean,
-        "std": data.std,
-        "white": data.white,
-        "preprocessing": steps.pop("steps"),
-    } | steps
-    if isinstance(module, Pretrained):
-        facts["preprocessing"] += "; then the pretrained model's own tokeniser or image processor"
+    facts = _facts(experiment, folder, tick) | {"client": "average" if client is None else client}
     if as_folder and isinstance(module, Pretrained):
         _write_folder(module, facts, target)
     else:
         _write_file(module, facts, target)
     return warnings
+
+
+def _facts(experiment: Experiment, folder: RunFolder, tick: int) -> dict[str, Any]:
+    """The metadata. `load` reads `encoding` and `reading`, and the keys after those are for other programs."""
+    config, encoding = experiment.config, stored_encoding(experiment, folder, tick)
+    spelled_out = encoding.preprocessing()
+    steps = spelled_out.pop("steps")
+    if config.model.pretrained:
+        steps += "; then the pretrained model's tokeniser or image processor"
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": config.plain()["model"],
+        "seed": config.seed,
+        "origin": msgspec.to_builtins(origin_after_training(experiment, _clients_in_the_model(folder))),
+        "encoding": encoding.plain(),
+        "reading": config.data.model_dump(mode="json", include=READING_KEYS),
+        "mean": encoding.mean,
+        "std": encoding.std,
+        "white": encoding.white,
+        "preprocessing": steps,
+    } | spelled_out
+
+
+def _clients_in_the_model(folder: RunFolder) -> list[int]:
+    """All but those who have not joined yet, and those whose last departure was served exactly."""
+    status = read_status(folder)
+    departures = sorted((request for request in status.served if request.cause != "forget"), key=lambda r: r.ticks)
+    went_exactly = {request.client: request.exact for request in departures}
+    open_cases = {request.client for request in status.requests if request.outcome == "unserved"}
+    clients = []
+    for client in status.clients:
+        forgotten = client.state != "active" and went_exactly.get(client.id) and client.id not in open_cases
+        if client.state != "absent" and not forgotten:
+            clients.append(client.id)
+    return clients
 
 
 def _refuse_to_overwrite(target: Path, as_folder: bool) -> None:

@@ -223,7 +223,10 @@ class TextClassifier(Pretrained):
         from mpiunlearn.learning.models.pooled import PooledClassifier, PooledConfig
 
         pooling, unit_length = _pooling(settings, folder)
-        if pooling == "classifier":
+        if _read(folder / "config.json").get("model_type") == POOLED:  # an export, which brings its pooling
+            pooling = "classifier"
+            model, fresh = _load(PooledClassifier, settings, folder, num_labels=classes)
+        elif pooling == "classifier":
             model, fresh = _load(AutoModelForSequenceClassification, settings, folder, num_labels=classes)
             if settings.pooling == "auto" and settings.trainable == "head" and not _ends_in_one_layer(model, fresh):
                 pooling = "mean"
@@ -232,7 +235,7 @@ class TextClassifier(Pretrained):
             config = PooledConfig(body.config.to_dict(), pooling, unit_length, num_labels=classes)
             model, fresh = PooledClassifier(config, body), [f"body.{name}" for name in fresh]
         super().__init__(model, fresh)
-        tokeniser = AutoTokenizer.from_pretrained(folder, **LOCAL)
+        tokeniser = AutoTokenizer.from_pretrained(folder, config=getattr(model, "body", model).config, **LOCAL)
         if len(tokeniser) <= len(tokeniser.all_special_ids):
             raise ValueError("it has no tokeniser; save one beside the model")
         if tokeniser.pad_token is None:
