@@ -33,6 +33,13 @@ class _Answers:
     on_site: dict[int, Scores] = field(default_factory=dict)
 
 
+class _ProbeAfterPurge(Probe):
+    """It reads no forgotten row, though the file may still hold it: a figure about one would give it away."""
+
+    def owners(self, request: Request) -> Sequence[int]:
+        return ()
+
+
 class Auditor:
     """Audits runs of one setting and seed, which share the data of the `first`.
 
@@ -43,7 +50,7 @@ class Auditor:
     def __init__(self, first: RunFolder, retrained: Sequence[RunFolder]) -> None:
         self._retrained = [Subject(folder) for folder in retrained]
         self._first = self._subject(first)
-        self._probes: dict[tuple[Scope, str], Probe] = {}
+        self._probes: dict[tuple[Scope, str, bool], Probe] = {}
 
     def audit(self, folder: RunFolder, announcement: str) -> list[AuditedRequest]:
         subject = self._subject(folder)
@@ -56,6 +63,7 @@ class Auditor:
         costs, unread = Costs(subject), set[int]()
         requests = [self._request(subject, row, costs, unread) for row in subject.status.served]
         rows = [request.plain() for request in requests]
+        folder.make_private()
         write_json(folder.audit_file, folder.stamp(basis=basis, unread=sorted(unread), requests=rows))
         return requests
 
@@ -91,8 +99,10 @@ class Auditor:
 
     def _probe(self, scope: Scope, subject: Subject, tick: int) -> Probe:
         encoding = subject.encoding(tick)
-        if (key := (scope, repr(encoding))) not in self._probes:
-            self._probes[key] = Probe(self._first.experiment, self._first.reach, scope, encoding)
+        purged = any(row.purged and Request(*row.key) in scope.requests for row in subject.status.requests)
+        if (key := (scope, repr(encoding), purged)) not in self._probes:
+            kind = _ProbeAfterPurge if purged else Probe
+            self._probes[key] = kind(self._first.experiment, self._first.reach, scope, encoding)
         return self._probes[key]
 
     def _answers(self, subject: Subject, about: RequestStatus, moment: str, scope: Scope) -> _Answers:
@@ -120,7 +130,9 @@ class Auditor:
         ]
         if set(missed) & set(scopes["after"].stayers) and not experiment.has_public_test:
             limits.append("Where a stayer's rows were not read, its test accuracy is what it measured during the run.")
-        if not len(truth.labels["forget"]):
+        if row.purged:
+            limits.append("Forget accuracy and membership inference are not measured: they would undo the purge.")
+        elif not len(truth.labels["forget"]):
             limits.append("Forget accuracy and membership inference cannot be measured: no forgotten row can be read.")
         if "before" not in scopes:
             limits.append("The models from before the request cannot be measured: their checkpoint is gone.")

@@ -19,7 +19,7 @@ DAMAGE_WITHOUT_TWIN = 0.1
 
 @dataclass(frozen=True)
 class Verdict:
-    """`word` is passes, not forgotten, came back, damaged or untested."""
+    """`word` is passes, not forgotten, came back, damaged, untested, or covered by a later exact request."""
 
     word: str
     text: str

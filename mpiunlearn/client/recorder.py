@@ -15,8 +15,9 @@ from mpiunlearn.store import checkpoints, liveness, releases
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import ClientRecord
-from mpiunlearn.store.requests import purges
+from mpiunlearn.store.requests import purging
 from mpiunlearn.store.settling import settle
+from mpiunlearn.store.turns import turn_if_free
 from mpiunlearn.store.writers import ClientFiles, RankFiles, Writer
 
 
@@ -34,6 +35,7 @@ class Recorder:
         self._evaluator, self._process = Evaluator(experiment), liveness.this_process() | {"rank": rank}
         self._clients = {client.id: client for client in clients}
         self._totals: dict[int, dict[str, float]] = {}
+        self._heeded: tuple[int, list[str]] = 0, []
         self._published = defaultdict[int, float](float)
         self._tensorboard = Tensorboard(experiment, folder, iter(self._clients))
         self._writer: Writer
@@ -49,8 +51,12 @@ class Recorder:
                 self._evaluator.sets(client.learning)
 
     def _heed_purge(self, client: Client) -> None:
-        if any(account.finished for account in client.accounts.values()) and purges(self.folder):
-            self._evaluator.drop_forgotten()
+        """The folder is asked once a tick, not once for each client."""
+        served = [name for name, account in client.accounts.items() if account.finished]
+        if self._heeded != (client.view.tick, served):
+            self._heeded = client.view.tick, served
+            if purging(self.folder, served):
+                self._evaluator.drop_forgotten()
 
     def evaluate(self, client: Client, effect: Evaluate) -> dict[str, float]:
         self._heed_purge(client)
@@ -136,7 +142,10 @@ class Recorder:
             checkpoints.prune(self.folder, effect.timeline.holders, self.config.checkpoints.keep)
             if any(attempt.end <= effect.tick for attempt in effect.timeline.attempts):
                 self._writer.flush()
-                settle(self.folder)
+                # A rank never waits for a command. What is left now is done at a later checkpoint, or at the end.
+                with turn_if_free(self.folder) as free:
+                    if free:
+                        settle(self.folder)
 
     def is_due(self, client: Client, effect: Publish) -> bool:
         return effect.urgent or time.monotonic() - self._published[client.id] >= self._writer.interval

@@ -16,8 +16,6 @@ class Tensorboard:
 
     def __init__(self, experiment: Experiment, folder: RunFolder, clients: Iterable[int]) -> None:
         self._writers = {}
-        # A purge would have to delete every file that holds it.
-        self._withheld = "forget_accuracy" if experiment.config.unlearning.purge else None
         if not experiment.config.logging.tensorboard:
             return
         from torch.utils.tensorboard import SummaryWriter
@@ -32,8 +30,7 @@ class Tensorboard:
 
     def add(self, client: int, tick: int, values: Mapping[str, float]) -> None:
         for name, value in values.items() if client in self._writers else ():
-            if name != self._withheld:
-                self._writers[client].add_scalar(name.replace("seconds_", "seconds/"), value, tick)
+            self._writers[client].add_scalar(name.replace("seconds_", "seconds/"), value, tick)
 
     def rest(self, client: int) -> None:
         """Write all out and end the thread. The writer starts again if its client does."""

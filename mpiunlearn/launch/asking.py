@@ -1,5 +1,6 @@
 """Turn what a steward asks of a run, live or not, into requests on record."""
 
+import secrets
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,15 @@ from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import receipt_file
 from mpiunlearn.store.records import RequestStatus, Status
-from mpiunlearn.store.requests import Asked, new_serial, on_record, put_on_record, scripted_for
+from mpiunlearn.store.requests import (
+    Asked,
+    ask_to_purge,
+    new_serial,
+    on_record,
+    put_on_record,
+    scripted_for,
+    write_request,
+)
 from mpiunlearn.store.status import read_status
 
 if TYPE_CHECKING:
@@ -21,7 +30,13 @@ if TYPE_CHECKING:
 
 
 def ask(
-    folder: RunFolder, client: str | None, ids: Path | None, classes: Sequence[str], by: str, reason: str
+    folder: RunFolder,
+    client: str | None,
+    ids: Path | None,
+    classes: Sequence[str],
+    by: str,
+    reason: str,
+    purge: bool = True,
 ) -> list[Asked]:
     """Check a request and record it. Records at several clients make one request for each.
 
@@ -31,15 +46,31 @@ def ask(
     names, chosen = manifest["data"]["client_names"], None
     if client is not None:
         chosen = client_number(names, manifest["clients"], client, "--client")
-    signed = partial(Asked, by=by, reason=reason)
+    signed = partial(Asked, by=by, reason=reason, purge=purge)
     if ids or classes:
         requests = _of_rows(folder, status, chosen, ids, classes, signed)
     else:
         assert chosen is not None
         requests = [signed(cause="leave", client=chosen, serial=_life_to_end(folder, status, chosen))]
+    folder.make_private()
     for asked in requests:
         put_on_record(folder, asked)
+    _change_purging(folder, {asked.name for asked in requests}, purge)
     return requests
+
+
+def _change_purging(folder: RunFolder, names: set[str], purge: bool) -> None:
+    """A command that is given again may say otherwise. Once there is a receipt, a purge may have begun, and goes on."""
+    for asked in on_record(folder):
+        if asked.name in names and asked.purge != purge and (purge or not receipt_file(folder, asked.name).exists()):
+            asked.purge = purge
+            write_request(folder, asked)
+
+
+def ask_for_a_purge(folder: RunFolder) -> None:
+    """Have one follow every request that the run has met or has on record."""
+    for request in read_status(folder).requests:
+        ask_to_purge(folder, request.id)
 
 
 def _is_open(folder: RunFolder, request: RequestStatus) -> bool:
@@ -65,7 +96,7 @@ def _refuse_the_absent(status: Status, client: int) -> None:
     if state == "absent":
         raise InputError(f"--client: {name} has not joined yet, so no model has learnt from it")
     if state != "active":
-        raise InputError(f"--client: {name} has {state} already; see `mpiunlearn status`. --purge works alone, too")
+        raise InputError(f"--client: {name} has {state} already; see `mpiunlearn status`. --purge also works alone")
 
 
 def _staying(folder: RunFolder, status: Status) -> list[int]:
@@ -121,6 +152,7 @@ def _of_rows(
             cause="forget",
             client=owner,
             serial=new_serial(folder),
+            salt=secrets.token_hex(16) if event.ids else "",
             event=event.model_dump(mode="json"),
             remains={each: experiment.digest(each, after) for each in reached if owner in (each, ALL_CLIENTS)},
         )

@@ -9,6 +9,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import msgspec
 import yaml
 
 from mpiunlearn.common.errors import InputError, RunError
@@ -27,9 +28,10 @@ from mpiunlearn.store.damage import resume_point
 from mpiunlearn.store.folder import FORMAT_VERSION, Parent, RunFolder, publish, write_json
 from mpiunlearn.store.receipts import drop_receipts_after, read_receipts
 from mpiunlearn.store.records import MEASURES, ClientStatus, News, RequestStatus, Status
-from mpiunlearn.store.requests import event_on_record, on_record, purges
-from mpiunlearn.store.status import read_records, read_status
+from mpiunlearn.store.requests import event_on_record, on_record, purging, read_purged
+from mpiunlearn.store.status import read_records, read_status, status_by_clients
 from mpiunlearn.store.stored import stored_graph
+from mpiunlearn.store.turns import turn
 
 
 def experiment_for(
@@ -64,6 +66,13 @@ def open_folder(
     only_serves: bool = False,
 ) -> bool:
     """Claim the folder for a launch. False if the run has finished, and there is nothing to do."""
+    with turn(*(run for run in (folder, parent) if run and run.manifest_file.exists())):
+        return _open(experiment, folder, parent, supervises, only_serves)
+
+
+def _open(
+    experiment: Experiment, folder: RunFolder, parent: RunFolder | None, supervises: bool, only_serves: bool
+) -> bool:
     source, tick, damage = None, None, list[str]()
     if folder.manifest_file.exists():
         _refuse_if_in_use(folder)
@@ -88,6 +97,7 @@ def open_folder(
         Control(folder).claim(supervises)
     except (OSError, RunError) as error:
         raise InputError(f"--out: cannot write to {folder.path}: {error}") from error
+    folder.make_private()
     folder.hold()
     try:
         _lay_out(experiment, folder, source, tick, only_serves, damage)
@@ -119,7 +129,7 @@ def _refuse_to_relearn(folder: RunFolder, tick: int | None, damage: list[str]) -
     """From the start, the script would have a client train again on what has been purged."""
     asked = {each.name for each in on_record(folder)}
     scripted = [receipt for receipt in read_receipts(folder) if receipt.id not in asked]
-    if tick is None and scripted and purges(folder):
+    if tick is None and scripted and (read_purged(folder).checkpoints or purging(folder, [r.id for r in scripted])):
         cause = damage[0].rpartition(". ")[0] if damage else f"{folder.path / 'checkpoints'} has no whole checkpoint"
         raise InputError(
             f"--out: {cause}, and earlier checkpoints are purged. To start over would learn from"
@@ -129,7 +139,7 @@ def _refuse_to_relearn(folder: RunFolder, tick: int | None, damage: list[str]) -
 
 def _falls_back(folder: RunFolder, tick: int | None) -> bool:
     """Whether to stop soon after this tick would leave a finished run unfinished, or a scripted leaver back in."""
-    status, asked = read_status(folder), {each.name for each in on_record(folder)}
+    status, asked = status_by_clients(folder), {each.name for each in on_record(folder)}
     return status.state == "finished" or any(r.id not in asked and r.ticks[1] > (tick or 0) for r in status.served)
 
 
@@ -170,6 +180,8 @@ def _lay_out(
     for stale in (*folder.path.rglob(".*.part"), folder.audit_file, *folder.clients.glob("*.json")):
         stale.unlink(missing_ok=True)
     drop_receipts_after(folder, tick or 0)
+    if read_purged(folder).checkpoints > (tick or 0):
+        folder.purged_file.unlink()  # the requests are served again, and so is their purge
     config = experiment.config.plain()
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -205,10 +217,10 @@ def _standing(experiment: Experiment, source: RunFolder | None, tick: int | None
         life = timeline.life(client, now)
         away = "crashed" if ("crash", client, life) in known else "absent" if client in to_come else "left"
         status.clients.append(ClientStatus(id=client, state="active" if client in present else away, life=life))
-    for request in read_status(source).requests if source and now else ():
+    for request in status_by_clients(source).requests if source and now else ():
         if request.first_tick is not None and request.first_tick < now:
             outcome = request.outcome if request.ticks[1] <= now else "pending"
-            status.requests.append(RequestStatus.like(request, outcome=outcome, served_by=[]))
+            status.requests.append(RequestStatus.like(request, outcome=outcome, served_by=[], ids=msgspec.UNSET))
     return status
 
 

@@ -22,6 +22,7 @@ from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import Status
 from mpiunlearn.store.settling import settle
 from mpiunlearn.store.status import read_status
+from mpiunlearn.store.stored import stored_experiment
 
 # Takes the folder and the warnings, and yields a function that shows a status.
 Progress = Callable[[RunFolder, list[str]], contextlib.AbstractContextManager[Callable[[Status], None]]]
@@ -76,6 +77,7 @@ def _carry_out(
     for host in sorted(cluster.lost) if cluster else ():
         warnings.append(f"the host {host} does not answer, so its clients start on the others")
     if not open_folder(experiment, folder, parent, supervises=True, only_serves=only_serves):
+        settle(folder)  # a kill may have cut that short
         return read_status(folder)
     control, tried = Control(folder), set[str]()
     while True:
@@ -89,6 +91,7 @@ def _carry_out(
                     run_in_process(experiment, folder, show)
         finally:
             control.release()
+            folder.make_private()
         if control.error():
             return read_status(folder)
         settle(folder)
@@ -97,7 +100,9 @@ def _carry_out(
         ended_by_itself = not control.stop_requested() and (status.state == "finished" or only_serves)
         if not ended_by_itself or status.not_begun <= tried or control.owner():
             return status
-        open_folder(experiment, folder, parent, supervises=True, only_serves=only_serves)
+        experiment = stored_experiment(folder)  # a purge has changed the description
+        if not open_folder(experiment, folder, parent, supervises=True, only_serves=only_serves):
+            return read_status(folder)  # another command has served them meanwhile
 
 
 def checked(experiment: Experiment, computes_here: bool = True) -> list[str]:

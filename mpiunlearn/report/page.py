@@ -11,7 +11,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from mpiunlearn.audit.cells import FLOOR
+from mpiunlearn.audit.cells import FLOOR, read_cells
 from mpiunlearn.audit.fid import FeatureNetwork
 from mpiunlearn.common.console import percent, say, table
 from mpiunlearn.data.names import listed
@@ -19,6 +19,7 @@ from mpiunlearn.report import frames, latex, tables
 from mpiunlearn.report.figures import SHARED_CURVES, SettingFigures
 from mpiunlearn.report.study import Study
 from mpiunlearn.store.folder import publish
+from mpiunlearn.store.turns import turn
 
 # Users' names may hold dollar signs, which are not mathematics.
 STYLE: Any = {
@@ -34,6 +35,12 @@ MOST_SITES, MOST_RECALLS = 24, 10
 
 
 def write_report(path: Path, features: FeatureNetwork | None = None, against: str | None = None) -> None:
+    """No purge comes between reading the runs and writing their figures."""
+    with turn(*(cell.folder for cell in read_cells(path)[1])):
+        _write_report(path, features, against)
+
+
+def _write_report(path: Path, features: FeatureNetwork | None, against: str | None) -> None:
     study, out = Study(path), path / "report"
     differences = study.differences(against)
     settings, for_paper = [], {}

@@ -16,6 +16,7 @@ from mpiunlearn.report import frames, tables
 from mpiunlearn.results.run import Run
 from mpiunlearn.store.folder import read_json
 from mpiunlearn.store.records import Status
+from mpiunlearn.store.turns import turn
 
 VERDICTS = ["setting", "method", "seed", "request", "about", "fallback", "verdict", "text", "limits"]
 SEARCH = ["setting", "method", "options", "goal", "value", "seeds", "chosen"]
@@ -99,6 +100,9 @@ class Study:
                 verdict, limits = Verdict(request.outcome, "This request has not been served."), []
                 if audited := audits.get(request.id):
                     verdict, limits = judge(audited, request.exact, floors.get(cell.setting, 0.0)), audited.limits
+                if request.covered_by and request.outcome == "served":
+                    text = f"Its checkpoint is purged. The later exact request {request.covered_by} covers it."
+                    verdict = Verdict("covered", text)
                 when = f"{request.cause}, round {'last' if request.round is None else request.round}"
                 which = cell.setting, cell.label, cell.seed, request.id, f"{request.in_words} ({when})"
                 fallback = request.method if request.fallback else ""
@@ -127,11 +131,13 @@ class Study:
 
     @cached_property
     def statuses(self) -> dict[Cell, Status]:
-        return {cell: cell.status() for cell in self._cells}
+        with turn(*(cell.folder for cell in self._cells)):
+            return {cell: cell.status() for cell in self._cells}
 
     @cached_property
     def _audits(self) -> frames.Audits:
-        return audit_cells(self._cells)
+        with turn(*(cell.folder for cell in self._cells)):
+            return audit_cells(self._cells)
 
     @cached_property
     def _by_seed(self) -> pd.DataFrame:
@@ -150,7 +156,8 @@ class Study:
 
     def metrics_of(self, cell: Cell) -> pd.DataFrame:
         if cell not in self._metrics:
-            metrics = Run(cell.path).metrics
+            with turn(cell.folder):
+                metrics = Run(cell.path).metrics
             self._metrics[cell] = metrics[~metrics.metric.str.match("seconds_(?!wall)|bytes_sent|samples_processed")]
         return self._metrics[cell]
 

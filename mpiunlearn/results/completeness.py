@@ -9,7 +9,7 @@ from mpiunlearn.store.damage import damage_at
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import receipt_file
 from mpiunlearn.store.records import Status
-from mpiunlearn.store.requests import on_record
+from mpiunlearn.store.requests import on_record, purging
 
 
 def damage(folder: RunFolder) -> list[str]:
@@ -21,10 +21,10 @@ def gaps(experiment: Experiment, folder: RunFolder, status: Status) -> Iterator[
     for name in sorted({request.id for request in status.served} | _served_by_the_ledger(experiment, folder)):
         if not receipt_file(folder, name).exists():
             yield f"{receipt_file(folder, name)} is missing, though that request was served"
-    asked = {each.name for each in on_record(folder)}
+    asked = {each.name for each in on_record(folder)} | purging(folder, [r.id for r in status.requests if r.served_by])
     for request in status.requests:
         if request.outcome == "unserved" or (request.outcome == "pending" and request.id in asked):
-            yield f"the request to forget {request.in_words} has not been served"
+            yield f"the request to forget {request.in_words} has not been served; the same command finishes it"
     for client in status.active if status.state == "finished" else ():
         path = checkpoints.path_of(folder, status.tick, client.id)
         if not path.exists():

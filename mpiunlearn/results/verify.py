@@ -1,7 +1,7 @@
 """Recompute an exact unlearning without the leaver, and compare it with the receipt bit for bit."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,11 +25,12 @@ from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.migrations.proofs import release_that_recomputes
-from mpiunlearn.store.receipts import BY_CLIENT, predates_input_checks, read_receipts, receipt_file
+from mpiunlearn.store.receipts import BY_CLIENT, predates_input_checks, read_receipts, receipt_file, salt_file, unsalted
 from mpiunlearn.store.records import Account, Receipt, Status
-from mpiunlearn.store.requests import purges
+from mpiunlearn.store.requests import ids_digest, read_purged
 from mpiunlearn.store.status import doubts_of, read_status
 from mpiunlearn.store.stored import encoding_in, stored_experiment
+from mpiunlearn.store.turns import turn
 
 UNCHECKED = " The version that served it did not check whether this data had decided the classes or the images' format."
 
@@ -46,6 +47,11 @@ class Mismatch(Exception):
 
 def verify(folder: RunFolder, with_data: bool = False) -> Iterator[Finding]:
     """`with_data` also remakes the stayers' traces from their data."""
+    with turn(folder):
+        yield from _findings(folder, with_data)
+
+
+def _findings(folder: RunFolder, with_data: bool) -> Iterator[Finding]:
     experiment, receipts, status = stored_experiment(folder), read_receipts(folder), read_status(folder)
     faults = completeness.damage(folder)
     if not faults and status.state != "running":
@@ -55,9 +61,12 @@ def verify(folder: RunFolder, with_data: bool = False) -> Iterator[Finding]:
         yield Finding(True, "No request has been served, so there is nothing to prove.")
     judged: list[tuple[Receipt, Finding]] = []
     for receipt in receipts:
+        # Where the checkpoint is damaged, that has been said above.
+        with suppress(InputError):
+            receipt = unsalted(folder, receipt)
         finding = next((found for other, found in judged if _served_together(status, receipt, other)), None)
         try:
-            if not _names_what_was_asked(experiment, receipt):
+            if not _names_what_was_asked(experiment, folder, receipt):
                 finding = Finding(False, f"FAILED: {receipt_file(folder, receipt.id)} names other data.")
         except InputError as error:
             finding = Finding(False, f"FAILED: {error}.")
@@ -70,13 +79,16 @@ def verify(folder: RunFolder, with_data: bool = False) -> Iterator[Finding]:
         yield Finding(finding.holds, f"{receipt.in_words}, {receipt.method}: {finding.text}")
 
 
-def _names_what_was_asked(experiment: Experiment, receipt: Receipt) -> bool:
+def _names_what_was_asked(experiment: Experiment, folder: RunFolder, receipt: Receipt) -> bool:
     request = Request(receipt.cause, ALL_CLIENTS if receipt.client is None else receipt.client, receipt.serial)
     if request.name != receipt.id:
         return False
     if receipt.client_name and receipt.client_name != experiment.name_of(request.client):
         return False
     event = None if request.departs else experiment.event_of(request.serial)
+    listed = (len(receipt.ids), ids_digest(folder, receipt.id, receipt.ids)) if receipt.ids else None
+    if receipt.records and listed != (receipt.records, receipt.ids_sha256):
+        return False
     return all((getattr(receipt, key) or []) == getattr(event, key, []) for key in ("classes", "samples", "ids"))
 
 
@@ -92,18 +104,21 @@ def _judge(
     experiment: Experiment, folder: RunFolder, receipt: Receipt, receipts: list[Receipt], with_data: bool
 ) -> str:
     absent = sorted(set(receipt.models) - set(checkpoints.clients_at(folder, receipt.end_tick)))
-    stored = {} if absent else _stored_models(folder, receipt)
+    gone = bool(absent) or receipt.stripped
+    if receipt.salted and not gone:
+        raise Mismatch(f"{salt_file(folder, receipt)} is missing, or its checkpoint is damaged")
+    stored = {} if gone else _stored_models(folder, receipt)
+    if receipt.not_exact:
+        raise Mismatch(f"NOT exact: {'; '.join(receipt.not_exact)}")
     if not receipt.exact:
-        return (
-            f"NOT exact: {'; '.join(receipt.not_exact) or 'the method is approximate'}. So there is nothing to prove."
-        )
+        return "NOT exact: the method is approximate. So there is nothing to prove."
     covered = any(later.exact and later.end_tick > receipt.end_tick for later in receipts)
-    if absent and covered:
-        return "its checkpoint is gone, and a later exact unlearning covers it."
-    if absent and purges(folder) and any(later.end_tick > receipt.end_tick for later in receipts):
+    if gone and covered:
+        return "its checkpoint is gone, and a later exact unlearning covers it: that model never saw this data either."
+    if receipt.end_tick < read_purged(folder).checkpoints:
         raise Mismatch("it can no longer be checked: a later request, which was not exact, had its checkpoint purged")
-    if absent:
-        raise Mismatch(f"{checkpoints.path_of(folder, receipt.end_tick, absent[0])} is missing")
+    if gone:
+        raise Mismatch(f"{checkpoints.path_of(folder, receipt.end_tick, min(absent, default=0))} is missing")
     if release := release_that_recomputes(experiment, receipt):
         return f"its files and digests are intact. Only mpiunlearn {release}, which served it, can recompute it."
     try:

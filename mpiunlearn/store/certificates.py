@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder, publish
-from mpiunlearn.store.receipts import predates_input_checks, receipt_file
-from mpiunlearn.store.records import Receipt, Status
-from mpiunlearn.store.requests import on_record, purges, scripted_for
+from mpiunlearn.store.receipts import predates_input_checks, read_receipts, receipt_file
+from mpiunlearn.store.records import Purged, Receipt, Status
+from mpiunlearn.store.requests import on_record, purging, scripted_for
 
 if TYPE_CHECKING:
     import jinja2
@@ -23,7 +23,18 @@ def _template() -> "jinja2.Template":
     return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("certificate.html")
 
 
-def write_certificate(folder: RunFolder, status: Status, receipt: Receipt, receipts: list[Receipt]) -> None:
+def write_certificates(folder: RunFolder, status: Status, purged: Purged) -> None:
+    """Each says how things stand now, so a later purge changes it."""
+    receipts = read_receipts(folder)
+    due = purging(folder, [receipt.id for receipt in receipts])
+    purge_due_at = max((receipt.end_tick for receipt in receipts if receipt.id in due), default=0)
+    for receipt in receipts:
+        _write_certificate(folder, status, receipt, receipts, purged, receipt.end_tick <= purge_due_at)
+
+
+def _write_certificate(
+    folder: RunFolder, status: Status, receipt: Receipt, receipts: list[Receipt], purged: Purged, purge_due: bool
+) -> None:
     manifest, source = folder.manifest, receipt_file(folder, receipt.id)
     names = manifest["data"]["client_names"] or [f"client {client}" for client in range(manifest["clients"])]
     holders = defaultdict(list)
@@ -44,8 +55,9 @@ def write_certificate(folder: RunFolder, status: Status, receipt: Receipt, recei
         parent=manifest["parent"],
         holders=dict(holders),
         earlier=sum(tick < receipt.end_tick for tick in checkpoints.ticks(folder)),
-        provable=set(receipt.models) <= set(checkpoints.clients_at(folder, receipt.end_tick)),
-        purged=purges(folder) and status.state != "running" and not returned,
+        provable=not receipt.stripped and set(receipt.models) <= set(checkpoints.clients_at(folder, receipt.end_tick)),
+        purged=receipt.end_tick <= purged.everything,
+        purge_due=purge_due,
         returned=returned,
         counted=any(map(any, counts)),
         scaled="data.normalise" in data["from_clients"] and not refitted,
@@ -58,7 +70,7 @@ def write_certificate(folder: RunFolder, status: Status, receipt: Receipt, recei
     )
     target = source.with_suffix(".html")
     if not target.exists() or target.read_bytes() != page.encode():
-        publish(target, page.encode())
+        publish(target, page.encode(), durable=True)
 
 
 def _is_scripted(folder: RunFolder, receipt: Receipt) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from mpiunlearn.common.arrays import trace_digest
+from mpiunlearn.common.arrays import Snapshots, trace_digest
 from mpiunlearn.common.errors import InputError, RunError
 from mpiunlearn.protocol.ledger import Ledger, Notice
 from mpiunlearn.protocol.membership import Cached, Memory
@@ -146,6 +146,34 @@ def classes_at(folder: RunFolder, tick: int) -> list[str]:
     """What the outputs of a checkpoint's models stand for. An exact request may have dropped some."""
     encodings = (read(folder, tick, client, False).facts.worker.encoding for client in clients_at(folder, tick))
     return next(encodings, {}).get("classes", folder.manifest["data"]["classes"])
+
+
+def rewrite(folder: RunFolder, tick: int, change: Callable[[int, Checkpoint], Checkpoint]) -> None:
+    """Pass each client's checkpoint through `change`. A damaged file, which cannot be changed, is deleted."""
+    for path in sorted(directory(folder, tick).glob("*.h5")):
+        kind, number = path.stem.split("-")
+        # Clients of a rank that hold equal weights go on sharing them.
+        saved, snapshots = {}, Snapshots()
+        try:
+            for client in packs.contents(path) if kind == "rank" else [int(number)]:
+                check_unchanged(folder, tick, client)
+                saved[client] = change(client, read(folder, tick, client))
+                saved[client].arrays["weights"] = snapshots.copy_of(saved[client].arrays["weights"])
+        except InputError:
+            path.unlink()
+            continue
+        if kind == "rank":
+            write_pack(folder, tick, int(number), saved)
+        else:
+            write(folder, int(number), saved[int(number)])
+
+
+def check_unchanged(folder: RunFolder, tick: int, client: int) -> None:
+    """Raise InputError if a client's arrays are not those that were written."""
+    arrays, attributes = read_entry(folder, tick, client)
+    # The first release stored no digest.
+    if "sha256" in attributes and attributes["sha256"] != trace_digest(arrays):
+        raise InputError(f"{path_of(folder, tick, client).resolve()} has been changed since it was written")
 
 
 def common_memory(folder: RunFolder, tick: int) -> Memory:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mpiunlearn.common.arrays import trace_digest
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.store import checkpoints, metrics, packs
 from mpiunlearn.store.folder import RunFolder
@@ -27,11 +26,7 @@ def damage_at(folder: RunFolder, tick: int) -> list[str]:
             packs.contents(path)
     for client in checkpoints.clients_at(folder, tick):
         with noting():
-            arrays, attributes = checkpoints.read_entry(folder, tick, client)
-            # The first release stored no digest.
-            if "sha256" in attributes and attributes["sha256"] != trace_digest(arrays):
-                path = checkpoints.path_of(folder, tick, client)
-                found.append(f"{path.resolve()} has been changed since it was written")
+            checkpoints.check_unchanged(folder, tick, client)
     return list(dict.fromkeys(found))
 
 

@@ -4,10 +4,11 @@ import contextlib
 import errno
 import json
 import os
+import stat
 import uuid
 import weakref
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,22 +18,44 @@ from mpiunlearn.store.migrations.manifest import upgrade
 FORMAT_VERSION = 3
 Result = TypeVar("Result")
 DESCRIPTORS = Path("/proc/self/fd")
+PRIVATE_FILE, PRIVATE_DIRECTORY = 0o600, 0o700
 
 
 def publish(path: Path, content: bytes | memoryview, durable: bool = False) -> None:
+    """Write a whole file, which only its owner can read. A `durable` one outlasts a power cut."""
     scratch = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with scratch.open("wb") as file:
+        make_directory(path.parent)
+        with open(scratch, "wb", opener=partial(os.open, mode=PRIVATE_FILE)) as file:
             file.write(content)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         scratch.replace(path)
+        if durable:
+            sync_directory(path.parent)
     except OSError as error:
         with contextlib.suppress(OSError):
             scratch.unlink()
         raise RunError(f"cannot write {path.resolve()}: {error.strerror}. Files written before it are whole") from error
+
+
+def make_directory(path: Path) -> None:
+    """With its parents. New ones are for their owner alone, and outlast a power cut."""
+    if not path.exists():
+        make_directory(path.parent)
+        path.mkdir(PRIVATE_DIRECTORY, exist_ok=True)
+        sync_directory(path.parent)
+
+
+def sync_directory(path: Path) -> None:
+    """Put on disk which files have come and gone."""
+    with contextlib.suppress(OSError):  # not every file system syncs a directory
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_json(path: Path, document: Any, indent: int | None = None, durable: bool = True) -> None:
@@ -82,6 +105,7 @@ class RunFolder:
     clients = _Place("clients")
     receipts = _Place("receipts")
     requests = _Place("requests")
+    excluded = _Place("excluded")
     releases = _Place("releases")
     control = _Place("control")
     report = _Place("report")
@@ -89,6 +113,7 @@ class RunFolder:
     tensorboard = _Place("tensorboard")
     start_file = _Place("control/start.json")
     relaunches_file = _Place("relaunches.json")
+    purged_file = _Place("purged.json")
 
     def __init__(self, path: str | Path) -> None:
         self._named = self._root = Path(path).expanduser().absolute()
@@ -117,6 +142,22 @@ class RunFolder:
             lack = f"it has no {self.manifest_file.name}" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is not a run folder: {lack}; name the folder that `run` got as --out")
         return upgrade(read_json(self.manifest_file), self.path)
+
+    def refresh(self) -> None:
+        """Read the manifest again at its next use, since another process may have changed it."""
+        vars(self).pop("manifest", None)
+
+    def make_private(self) -> None:
+        """Take away what others may do, in the whole folder. Launchers, libraries and the umask all have a say."""
+        paths = [self.path.resolve()]
+        for directory, directories, files in os.walk(self.path):
+            paths += [Path(directory, name) for name in directories + files]
+        for path in paths:
+            # A live run may prune it meanwhile, and some file systems have no modes.
+            with contextlib.suppress(OSError):
+                mode = path.lstat().st_mode
+                if mode & 0o077 and not stat.S_ISLNK(mode):
+                    path.chmod(PRIVATE_DIRECTORY if stat.S_ISDIR(mode) else PRIVATE_FILE)
 
     def client_file(self, client: int) -> Path:
         return self.clients / f"client-{client:04}.json"

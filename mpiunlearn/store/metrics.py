@@ -104,7 +104,10 @@ def read_table(folder: RunFolder, table: str, keep: Keep = lambda clients, rows:
     """Whose each row is, and the rows."""
     parts = [(np.zeros(0, int), np.zeros(0, TABLES[table]))]
     for path in _files(folder):
-        tables, attributes = hdf5.read(path)
+        try:
+            tables, attributes = hdf5.read(path)
+        except FileNotFoundError:
+            continue  # a purge has just deleted it
         clients = _owners(tables, attributes, table)
         chosen = keep(clients, tables[table])
         parts.append((clients[chosen], tables[table][chosen]))
@@ -135,12 +138,16 @@ def set_damaged_aside(folder: RunFolder) -> None:
         path.replace(path.with_suffix(".damaged"))
 
 
-def erase(folder: RunFolder, gone: Collection[int], metric: str) -> None:
-    """Remove all rows of these clients, and everybody's rows of this metric. No writer may be at work."""
+def erase(folder: RunFolder, keeps: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]) -> None:
+    """Leave only the metrics that `keeps` marks, by client, tick and name. No writer may be at work."""
 
     def keep(clients: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return ~np.isin(clients, list(gone)) & (rows.dtype == TABLES["events"] or rows["metric"] != metric.encode())
+        if rows.dtype == TABLES["events"]:
+            return np.ones(len(rows), bool)
+        return keeps(clients, rows["tick"], rows["metric"])
 
+    for path, _ in list(damaged(folder)):
+        path.unlink()
     for path in _files(folder):
         _filter(path, path, keep)
 

@@ -1,71 +1,99 @@
-"""Remove from a run folder what was derived from data that has been forgotten."""
+"""Remove from a run folder all that could give or confirm a value of data that has been forgotten.
 
-import copy
+A purge covers all that was served before it. It deletes earlier checkpoints and reports as soon as a later checkpoint
+is whole. The files that ranks write to wait until the run has ended or stopped. Each step can be repeated.
+"""
+
+import os
 import shutil
 from dataclasses import asdict
+from pathlib import Path
 
-from mpiunlearn.common.errors import InputError
 from mpiunlearn.store import checkpoints, metrics, releases
-from mpiunlearn.store.folder import RunFolder, read_json, write_json
-from mpiunlearn.store.records import RequestStatus, Status
-from mpiunlearn.store.requests import scripted_for
+from mpiunlearn.store.folder import RunFolder, publish, sync_directory, write_json
+from mpiunlearn.store.receipts import strip_receipts
+from mpiunlearn.store.records import Purged, RequestStatus, Status
+from mpiunlearn.store.requests import on_record, purging, read_purged, request_file, scripted_for, write_request
+from mpiunlearn.store.scrubbing import Scrubber
 from mpiunlearn.store.stored import stored_encoding, stored_experiment
 
-OF_THE_FORGOTTEN = "forget_accuracy"
-BLANK = {"samples": 0, "weights_sha256": ""}
-FIGURES = ("test_accuracy", "test_loss", "balanced_accuracy", "auroc", "forget_accuracy", "backdoor_success")
 
-
-def purge(folder: RunFolder, status: Status) -> None:
-    """For the requests that a whole checkpoint has outlived. Files that ranks still write wait until the run ends."""
-    tick = checkpoints.latest_whole(folder) or 0
-    if not (settled := [request for request in status.served if request.ticks[1] <= tick]):
-        return
-    end = max(request.ticks[1] for request in settled)
+def purge(folder: RunFolder, status: Status, live: bool) -> Purged:
+    """Returns how far purges have come. All of that is on disk by then."""
+    tick, done = checkpoints.latest_whole(folder) or 0, read_purged(folder)
+    saved = [request for request in status.served if request.ticks[1] <= tick]
+    due = purging(folder, [request.id for request in saved])
+    end = max((request.ticks[1] for request in saved if request.id in due), default=0)
+    if end <= done.everything:
+        return done
+    settled = [request for request in saved if request.ticks[1] <= end]
     active = {client.id for client in status.active}
     gone = {r.client for r in settled if r.cause != "forget" and r.client is not None} - active
-    manifest = RunFolder(folder.path).manifest
-    # One that is to rejoin cannot read its rows without its part of the description.
-    for_good = gone - scripted_for(folder, status, "rejoin")
-    purged = manifest | {"data": _description(folder, settled, for_good, tick)}
-    purged["departed"] = {
-        client: kept | {"latest": {}, "samples": 0} if int(client) in gone else kept
-        for client, kept in manifest["departed"].items()
-    }
-    earlier = [each for each in checkpoints.ticks(folder) if each < end]
-    if earlier or purged != manifest:
-        shutil.rmtree(folder.report, ignore_errors=True)
-        for audit in folder.path.glob("audit*.json"):
-            audit.unlink(missing_ok=True)
-    for each in earlier:
-        shutil.rmtree(checkpoints.directory(folder, each), ignore_errors=True)
+    scrubber = Scrubber(end, settled, gone)
+    # A relaunch writes the manifest again, from what its supervisor read at the start.
+    _purge_manifest(folder, status, scrubber)
+    now = Purged(checkpoints=end, everything=done.everything if live else end)
+    if now == done:
+        return done
+    _delete_reports(folder)
+    for earlier in checkpoints.ticks(folder):
+        if earlier < end:
+            _delete(checkpoints.directory(folder, earlier))
     for client in (entry.id for entry in status.clients if entry.epsilon):
         own = {r.serial for r in settled if r.cause == "forget" and r.client in (client, None)}
         releases.erase(folder, client, None if client in gone else own)
+    strip_receipts(folder, end)
+    _purge_requests(folder, scrubber)
+    if not live:
+        scrubber.scrub(folder)
+        metrics.erase(folder, scrubber.keeps_metric)
+        _delete_leftovers(folder)
+    for directory, _, _ in os.walk(folder.path):
+        sync_directory(Path(directory))
+    return now
+
+
+def _delete(directory: Path) -> None:
+    """A live run may prune it at the same time. Any other failure must not pass for a deletion."""
+    shutil.rmtree(directory, ignore_errors=True)
+    if directory.exists():
+        shutil.rmtree(directory)
+
+
+def _delete_reports(folder: RunFolder) -> None:
+    _delete(folder.report)
+    for audit in folder.path.glob("audit*.json"):
+        audit.unlink()
+
+
+def _delete_leftovers(folder: RunFolder) -> None:
+    """Files that were set aside or never finished, and messages, which may quote the data."""
+    unfinished = [*folder.path.rglob(".*.part"), *folder.metrics.glob("*.damaged")]
+    for path in (*unfinished, *folder.control.glob("features-*"), folder.log_file):
+        path.unlink(missing_ok=True)
+    if (error := folder.control / "error.txt").exists():
+        publish(error, b"the run has failed, and a purge has deleted the message", durable=True)
+
+
+def _purge_requests(folder: RunFolder, scrubber: Scrubber) -> None:
+    """An earlier request's digest of the remaining rows covers those that a later one has erased."""
+    for asked in on_record(folder):
+        if asked.event and request_file(folder, asked.name).exists():
+            kept = {client: digest for client, digest in asked.remains.items() if client not in scrubber.gone}
+            asked.remains = {} if asked.name in scrubber.ends else kept
+            write_request(folder, asked)
+
+
+def _purge_manifest(folder: RunFolder, status: Status, scrubber: Scrubber) -> None:
+    tick = next(t for t in checkpoints.ticks(folder) if t >= scrubber.end and checkpoints.whole_facts(folder, t))
+    manifest = folder.manifest
+    # One that is to rejoin cannot read its rows without its part of the description.
+    for_good = scrubber.gone - scripted_for(folder, status, "rejoin")
+    purged = manifest | {"data": _description(folder, scrubber.settled, for_good, tick)}
+    purged["departed"] = {client: scrubber.departed(int(client), kept) for client, kept in manifest["departed"].items()}
     if purged != manifest:
         write_json(folder.manifest_file, purged)
-        folder.manifest = purged
-    if status.state != "running":
-        _erase_figures(folder, gone)
-
-
-def _erase_figures(folder: RunFolder, gone: set[int]) -> None:
-    metrics.erase(folder, gone, OF_THE_FORGOTTEN)
-    for path in (*folder.metrics.glob("*.damaged"), *folder.control.glob("features-*")):
-        path.unlink(missing_ok=True)
-    for path in folder.tensorboard.glob("client-*/*"):
-        if int(path.parent.name.split("-")[1]) in gone or OF_THE_FORGOTTEN.encode() in path.read_bytes():
-            path.unlink(missing_ok=True)
-    for path in folder.clients.glob("*.json"):
-        try:
-            document = read_json(path)
-        except InputError:
-            continue  # a host's crash has left it empty
-        before = copy.deepcopy(document)
-        for record in document.get("clients", [document]):
-            record |= dict.fromkeys(FIGURES) | BLANK if record["client"] in gone else {OF_THE_FORGOTTEN: None}
-        if document != before:
-            write_json(path, document)
+        folder.refresh()
 
 
 def _description(folder: RunFolder, settled: list[RequestStatus], gone: set[int], tick: int) -> dict:

@@ -65,6 +65,9 @@ class Subject(Record, kw_only=True):
     classes: list[int | str] | msgspec.UnsetType = msgspec.UNSET
     samples: list[int] | msgspec.UnsetType = msgspec.UNSET
     ids: list[int | str] | msgspec.UnsetType = msgspec.UNSET
+    """Never stored here, but filled in from the site's list as the record is read."""
+    records: int | msgspec.UnsetType = msgspec.UNSET
+    """How many `ids` there are."""
     method: str | None = None
     fallback: bool = False
     exact: bool = False
@@ -80,8 +83,8 @@ class Subject(Record, kw_only=True):
         owner += f" ({self.client_name})" if self.client_name else ""
         if self.classes:
             return f"class {', '.join(map(str, self.classes))} of {owner}"
-        if self.ids:
-            return f"{len(self.ids)} record{'s' * (len(self.ids) > 1)} of {owner}"
+        if count := self.records or len(self.ids or ()):
+            return f"{count} record{'s' * (count > 1)} of {owner}"
         return f"{len(self.samples)} samples of {owner}" if self.samples else owner
 
 
@@ -111,6 +114,10 @@ class RequestStatus(Standing, kw_only=True):
     seconds: float = 0.0
     samples_processed: int = 0
     bytes_sent: int = 0
+    purged: bool = False
+    """Whether the checkpoints from before its end have been deleted."""
+    covered_by: str | None = None
+    """If a purge has deleted its own checkpoint too, the later exact request whose proof covers it."""
 
     @property
     def ticks(self) -> tuple[int, int]:
@@ -212,7 +219,7 @@ class Status(Record, kw_only=True):
 
 
 class Receipt(Subject, kw_only=True):
-    """The hashes are by client."""
+    """The hashes are by client. If `salted`, they can be checked only while the request's checkpoint is there."""
 
     format_version: int
     seed: int
@@ -229,10 +236,24 @@ class Receipt(Subject, kw_only=True):
     """Under privacy, what each client had spent by then. `epsilon` is the largest."""
     epsilon: float | None = None
     delta: float | None = None
+    ids_sha256: str | msgspec.UnsetType = msgspec.UNSET
+    """Binds the receipt to the ids in the site's list."""
+    salted: bool = False
+    stripped: bool = False
+    """Whether a purge has taken its hashes out."""
 
     @property
     def serial(self) -> int:
         return int(self.id.rpartition("-")[2])
+
+
+class Purged(Record, kw_only=True):
+    """How far purges have come, as `purged.json` stores it. Each is the tick at which a request ended, or 0."""
+
+    checkpoints: int = 0
+    """No checkpoint or report from before this tick is left."""
+    everything: int = 0
+    """Nor any figure, digest or log. A live run still writes to those files, so this waits until it ends."""
 
 
 class LearningFacts(Record, kw_only=True):

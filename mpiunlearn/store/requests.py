@@ -1,8 +1,15 @@
-"""Requests that no script foresaw: what `forget` has asked, and who has died. They are never taken back."""
+"""Requests that no script foresaw: what `forget` has asked, and who has died. They are never taken back.
 
+A request's ids are not in its file, but in `excluded/client-N.json`: that site's list of what to leave out.
+"""
+
+import hashlib
+import json
 import math
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,8 +17,17 @@ import msgspec
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.protocol.ledger import Key
 from mpiunlearn.protocol.plan import Request
-from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, publish, read_json, write_json
-from mpiunlearn.store.records import Record, Status
+from mpiunlearn.store.folder import (
+    FORMAT_VERSION,
+    PRIVATE_FILE,
+    RunFolder,
+    make_directory,
+    publish,
+    read_json,
+    write_json,
+)
+from mpiunlearn.store.migrations.requests import leave_markers, purges_always
+from mpiunlearn.store.records import Purged, Record, Status
 
 # Far enough from the events' serials that a branch can add events of its own.
 FIRST_SERIAL = 1000
@@ -33,6 +49,16 @@ class Asked(Record, kw_only=True):
     event: dict[str, Any] | None = None
     remains: dict[int, str] = {}
     """For each client that the `event` concerns, the digest of its rows once all requests so far are served."""
+    purge: bool | None = None
+    """What `forget` was told. For a crash, the config decides."""
+    salt: str = ""
+    """Goes into the digest of its ids, so that a receipt alone confirms none."""
+    twins_kept: int = 0
+    """How many records with the same values, under other ids, were to stay."""
+
+    @property
+    def ids(self) -> list[str]:
+        return self.event.get("ids", []) if self.event else []
 
     @property
     def key(self) -> Key:
@@ -45,45 +71,100 @@ class Asked(Record, kw_only=True):
 
 def put_on_record(folder: RunFolder, asked: Asked) -> None:
     """Every later launch serves it, unless its checkpoint knows of it already."""
-    if not (path := folder.requests / f"{asked.name}.json").exists():
-        write_json(path, {"format_version": FORMAT_VERSION} | asked.plain(), indent=1)
+    if not request_file(folder, asked.name).exists():
+        write_request(folder, asked)
+
+
+def request_file(folder: RunFolder, name: str) -> Path:
+    return folder.requests / f"{name}.json"
+
+
+def write_request(folder: RunFolder, asked: Asked) -> None:
+    """The site's list comes first, so that no request is ever on record without its ids."""
+    document = {"format_version": FORMAT_VERSION} | asked.plain()
+    if asked.ids:
+        listed = _read_list(folder, asked.client) | {str(asked.serial): asked.ids}
+        write_json(_list_file(folder, asked.client), {"format_version": FORMAT_VERSION, "ids": listed}, indent=1)
+        del document["event"]["ids"]
+    write_json(request_file(folder, asked.name), document, indent=1)
+
+
+def _list_file(folder: RunFolder, client: int) -> Path:
+    return folder.excluded / f"client-{client:04}.json"
+
+
+def _read_list(folder: RunFolder, client: int) -> dict[str, list[str]]:
+    """A site's erased ids, by the serial of their request."""
+    path = _list_file(folder, client)
+    return read_json(path)["ids"] if path.exists() else {}
 
 
 def new_serial(folder: RunFolder) -> int:
     """For a `forget`: one that no event has, and no other command has taken."""
-    folder.requests.mkdir(exist_ok=True)
+    make_directory(folder.requests)
     taken = [asked.serial + 1 for asked in on_record(folder)]
     serial = max(FIRST_SERIAL, len(folder.manifest["config"]["events"]), *taken)
     while True:
         try:
-            (folder.requests / f".serial-{serial}").touch(exist_ok=False)
+            (folder.requests / f".serial-{serial}").touch(PRIVATE_FILE, exist_ok=False)
         except FileExistsError:
             serial += 1
         else:
             return serial
 
 
-def ask_to_purge(folder: RunFolder) -> None:
-    publish(folder.requests / "purge", b"")
+def ask_to_purge(folder: RunFolder, name: str) -> None:
+    """Have a purge follow this request, whatever was first said of it."""
+    publish(folder.requests / f"{name}.purge", b"", durable=True)
 
 
-def purges(folder: RunFolder) -> bool:
-    return folder.manifest["config"]["unlearning"]["purge"] or (folder.requests / "purge").exists()
+def purging(folder: RunFolder, names: Sequence[str]) -> set[str]:
+    """Those of these requests that a purge is to follow."""
+    if not names:
+        return set()
+    otherwise = folder.manifest["config"]["unlearning"]["purge"] or purges_always(folder)
+    said = {asked.name: asked.purge for asked in on_record(folder) if asked.purge is not None}
+    said |= {path.stem: True for path in folder.requests.glob("*.purge")}
+    return {name for name in names if said.get(name, otherwise)}
+
+
+def read_purged(folder: RunFolder) -> Purged:
+    try:
+        return Purged.parse(read_json(folder.purged_file), folder.purged_file)
+    except FileNotFoundError:
+        return Purged()
 
 
 def on_record(folder: RunFolder) -> list[Asked]:
-    # The first release noted a leave as an empty file.
-    markers = (path.name.split("-") for path in folder.control.glob("leave-*-*"))
-    found = [Asked(cause="leave", client=int(client), serial=int(life), at="") for _, client, life in markers]
+    """Each request, with its ids filled in."""
+    found = [Asked(cause="leave", client=client, serial=life, at="") for client, life in leave_markers(folder)]
     found += [Asked.parse(read_json(path), path) for path in folder.requests.glob("*.json")]
+    list_of = cache(partial(_read_list, folder))
+    for asked in found:
+        if asked.event:
+            asked.event.setdefault("ids", list_of(asked.client).get(str(asked.serial), []))
     return sorted({asked.key: asked for asked in found}.values(), key=lambda asked: asked.key)
 
 
 def event_on_record(folder: RunFolder, serial: int) -> dict[str, Any]:
     for asked in on_record(folder):
         if asked.event and asked.serial == serial:
+            if not asked.ids and not asked.event["classes"]:
+                raise InputError(f"{folder.path / 'excluded'} has lost the ids of {asked.name}; restore its files")
             return asked.event
     raise InputError(f"{folder.requests} has lost the file of request {serial}, forget-*-{serial}.json")
+
+
+def ids_by_serial(folder: RunFolder) -> dict[int, list[Any]]:
+    """The ids of each `forget`, be it an event of the config or on record."""
+    ids = {serial: event.get("ids", []) for serial, event in enumerate(folder.manifest["config"]["events"])}
+    return ids | {asked.serial: asked.ids for asked in on_record(folder) if asked.event}
+
+
+def ids_digest(folder: RunFolder, name: str, ids: Sequence[int | str]) -> str:
+    """What a receipt holds in place of its request's ids."""
+    salt = next((asked.salt for asked in on_record(folder) if asked.name == name), "")
+    return hashlib.sha256(json.dumps([salt, *ids]).encode()).hexdigest()
 
 
 def scripted_for(folder: RunFolder, status: Status | None, *actions: str) -> set[int]:

@@ -16,6 +16,7 @@ from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, check_version, despite_staleness, identity, read_json
 from mpiunlearn.store.launches import relaunch_reasons
+from mpiunlearn.store.migrations.requests import notes_purges
 from mpiunlearn.store.preparation import features_so_far
 from mpiunlearn.store.records import (
     COSTS,
@@ -27,7 +28,7 @@ from mpiunlearn.store.records import (
     RequestStatus,
     Status,
 )
-from mpiunlearn.store.requests import on_record
+from mpiunlearn.store.requests import ids_by_serial, on_record, purging, read_purged
 
 Records = dict[int, ClientRecord]
 ENDED = ("finished", "stopped")
@@ -79,6 +80,32 @@ def file_of(folder: RunFolder, record: ClientRecord) -> Path:
 
 
 def read_status(folder: RunFolder, records: Records | None = None) -> Status:
+    """A request counts as served only once its purge and its certificate are done, too."""
+    status = status_by_clients(folder, records)
+    if not (served := status.served):
+        return status
+    purged = read_purged(folder)
+    done = purged.checkpoints if is_live(folder, status) else purged.everything
+    due = purging(folder, [request.id for request in served]) if notes_purges(folder) else set()
+    asked = {each.name for each in on_record(folder) if each.purge is not None}
+    proofs = [request for request in served if request.exact and request.ticks[1] >= purged.checkpoints]
+    for request in served:
+        end = request.ticks[1]
+        request.purged = end <= purged.checkpoints
+        request.covered_by = proofs[0].id if proofs and end < purged.checkpoints else None
+        uncertified = request.id in asked and not (folder.receipts / f"{request.id}.html").exists()
+        if uncertified or (request.id in due and end > done):
+            request.outcome = "pending"
+    return status
+
+
+def is_live(folder: RunFolder, status: Status) -> bool:
+    """Whether ranks may still write to the folder."""
+    return status.state == "running" or Control(folder).owner() is not None
+
+
+def status_by_clients(folder: RunFolder, records: Records | None = None) -> Status:
+    """Here a request counts as served as soon as the clients have done their part."""
     manifest, records = folder.manifest, records or read_records(folder)
     # The client that got furthest knows most. One that was declared dead never gets to the end.
     witness = max(records.values(), key=lambda r: (r.state == "finished" and r.member, r.clock), default=None)
@@ -124,7 +151,10 @@ def read_status(folder: RunFolder, records: Records | None = None) -> Status:
     names = manifest["data"]["client_names"]
     for entry, name in zip(status.clients, names, strict=False):
         entry.name = name
+    ids = ids_by_serial(folder) if status.requests else {}
     for request in status.requests:
+        if request.cause == "forget" and ids.get(request.serial):
+            request.ids, request.records = ids[request.serial], len(ids[request.serial])
         if names and request.client is not None:
             request.client_name = names[request.client]
     return status
@@ -216,7 +246,7 @@ def _not_begun(folder: RunFolder, status: Status) -> Iterator[RequestStatus]:
         client = None if asked.client == ALL_CLIENTS else status.clients[asked.client]
         gone = client and (client.state != "active" or (asked.cause == "leave" and (client.life or 0) > asked.serial))
         if asked.name not in known and not gone:
-            what = {key: value for key, value in (asked.event or {}).items() if key in ("classes", "ids") and value}
+            what = {"classes": asked.event["classes"]} if asked.event and asked.event["classes"] else {}
             outcome = "unserved" if status.state == "finished" else "pending"
             yield RequestStatus.like(
                 asked, id=asked.name, client=client and client.id, scripted=False, outcome=outcome, **what

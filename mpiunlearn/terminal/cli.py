@@ -156,7 +156,11 @@ def status(folder: RunFolder, as_json: bool) -> None:
 @click.option("--class", "classes", multiple=True, metavar="NAME", help="All records of this class. May be repeated.")
 @click.option("--by", default=_login, metavar="WHO", help="Who asks, for the certificate; by default your login.")
 @click.option("--reason", default="", metavar="TEXT", help="Why, for the certificate.")
-@click.option("--purge", is_flag=True, help="Also delete earlier checkpoints and derived figures, from now on.")
+@click.option(
+    "--purge/--no-purge",
+    default=None,
+    help="Delete earlier checkpoints, figures and reports, or keep them. Purging is the default, and works alone.",
+)
 @click.option("--hosts", metavar="A:4,B:4", help="Where the ranks run, if the run is not live.")
 def forget(
     folder: RunFolder,
@@ -165,30 +169,33 @@ def forget(
     classes: tuple[str, ...],
     by: str,
     reason: str,
-    purge: bool,
+    purge: bool | None,
     hosts: str | None,
 ) -> None:
     """Make a run forget a client, some records or a class.
 
     DIR is the run's folder. A live run takes the request up by itself. For a stopped or finished one, this command
-    serves it, and ends with the path of the certificate.
+    serves it, purges the folder of what could give the data away, and ends with the path of the certificate.
 
     \b
     mpiunlearn forget runs/clinics --client west --reason "Consent withdrawn"
     mpiunlearn forget runs/clinics --ids erase.txt
     """
-    from mpiunlearn.launch.asking import ask
-    from mpiunlearn.store.requests import ask_to_purge
+    from mpiunlearn.launch.asking import ask, ask_for_a_purge
+    from mpiunlearn.store.turns import turn
     from mpiunlearn.terminal.forgetting import follow_up
 
     wanted = client is not None or ids or classes
     if (ids and classes) or not (wanted or purge):
         raise InputError("say what to forget: --client NAME, or one of --ids FILE and --class NAME")
     _ = folder.manifest
-    requests = ask(folder, client, ids and ids.expanduser(), classes, by, reason) if wanted else []
-    if purge:
-        ask_to_purge(folder)
-    sys.exit(follow_up(folder, requests, hosts))
+    with turn(folder):
+        if wanted:
+            requests = ask(folder, client, ids and ids.expanduser(), classes, by, reason, purge is not False)
+        else:
+            requests = []
+            ask_for_a_purge(folder)
+        sys.exit(follow_up(folder, requests, hosts))
 
 
 @main.command()
@@ -254,7 +261,7 @@ def verify(folder: RunFolder, with_data: bool) -> None:
     """Prove that a run has forgotten exactly.
 
     It computes each exact result again, without what was forgotten, and compares it with the models stored in DIR.
-    The exit code is 1 if anything differs or is missing.
+    The exit code is 1 if anything differs or is missing, or if an exact method's request was not exact.
     """
     from mpiunlearn.results.verify import verify as findings
 

@@ -1,5 +1,6 @@
 """`mpiunlearn forget`: record a request and, unless the run is live, serve it."""
 
+import time
 from collections.abc import Sequence
 
 from mpiunlearn.common.console import say
@@ -8,30 +9,30 @@ from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import Status
 from mpiunlearn.store.requests import Asked, scripted_for
-from mpiunlearn.store.status import failure_of, read_status
+from mpiunlearn.store.status import failure_of, is_live, read_status
+
+ORPHANS_END_WITHIN = 30.0
 
 
 def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -> Exit:
-    status, names = read_status(folder), {asked.name for asked in requests}
+    status, names = _status_without_orphans(folder), {asked.name for asked in requests}
     leavers = {asked.client for asked in requests if asked.cause == "leave"}
     if leavers & scripted_for(folder, status, "rejoin"):
         say("warning: an event of the run's config has this client rejoin; it is then learnt from anew", error=True)
-    if status.state == "running" or Control(folder).owner():
+    if is_live(folder, status):
         return _leave_to_the_run(status, names)
     from mpiunlearn.store.settling import settle
     from mpiunlearn.terminal import progress
 
     if not requests:
         settle(folder)
-        say("Purged." if status.served else "No request has been served yet. Each will be followed by a purge.")
-        return Exit.FINISHED
+        return _report_the_purge(read_status(folder))
     try:
         status = _serve(folder, sorted(names), hosts)
     except RunError:
         if not Control(folder).owner():
             raise
         return _leave_to_the_run(status, names)  # another command was quicker
-    settle(folder)  # a run that had nothing left to do may still lack a receipt
     progress.summary(folder, status)
     served = sorted(names & {request.id for request in status.served})
     say(*(f"The certificate is {folder.path / 'receipts' / name}.html" for name in served))
@@ -40,9 +41,28 @@ def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -
     return Exit.STOPPED if status.state == "stopped" else Exit.DEGRADED
 
 
+def _status_without_orphans(folder: RunFolder) -> Status:
+    """The ranks of a command that was killed take a moment to notice. They would serve no request."""
+    control, deadline = Control(folder), time.monotonic() + ORPHANS_END_WITHIN
+    while True:
+        status = read_status(folder)
+        orphaned = status.state == "running" and control.is_supervised() and not control.owner()
+        if not orphaned or time.monotonic() > deadline:
+            return status
+        time.sleep(0.2)
+
+
+def _report_the_purge(status: Status) -> Exit:
+    waiting = [request for request in status.requests if not request.purged]
+    say("Purged." if len(waiting) < len(status.requests) else "No request has been served, so nothing was purged.")
+    say(*(f"The request to forget {r.in_words} is not served yet. A purge will follow it." for r in waiting))
+    return Exit.FINISHED
+
+
 def _leave_to_the_run(status: Status, names: set[str]) -> Exit:
     say(*(f"The run has been asked to forget {r.in_words}." for r in status.requests if r.id in names))
     say("`mpiunlearn status` shows when that is done." if names else "The run will purge from its next checkpoint on.")
+    say("A purge is complete only when the run ends or stops; until then, the certificate says what remains.")
     return Exit.FINISHED
 
 

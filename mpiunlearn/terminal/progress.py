@@ -115,7 +115,7 @@ def requests_table(status: Status) -> Table:
         ["request", "cause", "method", "outcome", "seconds", "samples"],
         _latest([
             [whom, r.cause, f"{r.method} (fallback)" if r.fallback else r.method, r.outcome,
-             f"{r.seconds:.1f}", f"{r.samples_processed:,}"]
+             f"{r.seconds:.1f}", None if r.purged else f"{r.samples_processed:,}"]
             for whom, r in _batches(status.requests)
         ]),
     )  # fmt: skip
@@ -143,24 +143,37 @@ def show_status(status: Status) -> None:
     if len(shown) < len(status.clients):
         say(f"{len(status.active):,} of {len(status.clients):,} clients are active; --json lists them all.")
     say(*relaunch_lines(status))
-    say(*([requests_table(status)] if status.requests else []), *([status.error] if status.error else []))
+    say(*([requests_table(status)] if status.requests else []), *_purge_lines(status))
+    say(*([status.error] if status.error else []))
+
+
+def _purge_lines(status: Status) -> list[str]:
+    if not (purged := [request for request in status.served if request.purged]):
+        return []
+    last = max(purged, key=lambda request: request.ticks[1])
+    lines = [f"Purged: no checkpoint is left from before the request to forget {last.in_words} was served."]
+    if covered := [request for request in purged if request.covered_by]:
+        earlier = covered[0].in_words if len(covered) == 1 else f"{len(covered)} earlier requests"
+        lines.append(f"The proof of the later exact request {covered[0].covered_by} also covers {earlier}.")
+    return lines
 
 
 def _by_site(folder: RunFolder, status: Status) -> Table:
-    """On each site's own held-out rows, before and after the latest request."""
+    """On each site's own held-out rows, before and after the latest request. A purge leaves only the latter."""
     from mpiunlearn.store.metrics import values_at
 
     latest = max(status.served, key=lambda request: request.ticks[1])
     columns = {"auroc": "AUROC", "balanced_accuracy": "balanced accuracy"}
     classes = folder.manifest["data"]["classes"]
     columns |= {f"recall/{label}": f"recall of {name}" for label, name in enumerate(classes) if len(classes) <= 4}
-    values = values_at(folder, latest.ticks)
+    ticks = latest.ticks[1:] if latest.purged else latest.ticks
+    values = values_at(folder, ticks)
 
     def change(client: int, metric: str) -> str:
-        return " to ".join(percent(values.get((client, tick, metric))) or "-" for tick in latest.ticks)
+        return " to ".join(percent(values.get((client, tick, metric))) or "-" for tick in ticks)
 
     rows = ([client.name or client.id, *(change(client.id, metric) for metric in columns)] for client in status.clients)
-    return table(["before to after", *columns.values()], rows)
+    return table(["after" if latest.purged else "before to after", *columns.values()], rows)
 
 
 def summary(folder: RunFolder, status: Status) -> None:
@@ -179,13 +192,15 @@ def summary(folder: RunFolder, status: Status) -> None:
             (f"before forgetting {whom}", request.ticks[0]),
             (f"after {request.method}", request.ticks[1]),
         ]
+    # A purge has deleted the figures from before it.
+    moments = [(label, tick) for label, tick in moments if tick in means]
     moments.append((f"at round {status.round}", max(means, default=0)))
     shown = [name for name in MEASURES if any(name in values for values in means.values())]
     rows = _latest([[label, *(percent(means.get(tick, {}).get(name)) for name in shown)] for label, tick in moments])
     say(table(["mean over stayers", *(MEASURES[name] for name in shown)], rows))
     if folder.manifest["data"].get("held_out") and status.served and len(status.clients) <= MOST_ROWS:
         say(_by_site(folder, status))
-    say(*([requests_table(status)] if status.requests else []))
+    say(*([requests_table(status)] if status.requests else []), *_purge_lines(status))
     say(*(f"warning: {whom}: {caveat}" for whom, r in served for caveat in r.caveats))
     say(*(f"warning: {whom} was not forgotten exactly: {why}" for whom, r in served for why in r.not_exact))
     if status.delta:

@@ -71,7 +71,7 @@ def test_a_launch_that_failed_before_any_record_has_forgotten_nothing_of_the_pas
     assert "has not forgotten" in command("export", run.path, "--to", tmp_path / "model.safetensors").output
     with pytest.raises(mpiunlearn.InputError, match="north"):
         mpiunlearn.run(run.config, tmp_path / "branch", {"events": [leave(1, "south")]}, start_from=run.path)
-    forget(run, "--client", "south")
+    forget(run, "--client", "south", "--no-purge")
     assert verified(run) == 2
 
 
@@ -164,7 +164,7 @@ def test_a_sketch_is_made_anew_if_a_class_was_deleted_while_its_client_was_away(
     assert 3 not in stored(result, 1)["traces/sketch/y"]
 
 
-@pytest.mark.parametrize("change", [{"ids": ["north-002"]}, {"client_name": "south"}, {"client": 1}])
+@pytest.mark.parametrize("change", [{"ids": ["north-002"]}, {"records": 2}, {"client_name": "south"}, {"client": 1}])
 def test_verify_fails_on_a_receipt_that_names_other_data(clinics, change):
     run = clinics()
     forget(run, "--ids", ids_file(run, "north-001"))

@@ -106,7 +106,7 @@ def test_a_stopped_run_serves_the_request_and_stays_stopped(clinics, tmp_path):
 def test_a_class_is_forgotten_by_all_or_by_one(run, digits):
     result = run()
     forget(result, "--class", "3", "--client", "1")
-    forget(result, "--class", "4", "--class", "5")
+    forget(result, "--class", "4", "--class", "5", "--no-purge")
     y, owners = digits["y_train"], digits["client_train"]
     kept = ~np.isin(y, [4, 5]) & ((y != 3) | (owners != 1))
     assert [client["samples"] for client in result.status["clients"]] == np.bincount(owners[kept]).tolist()
@@ -192,7 +192,7 @@ def test_the_measures_by_class_are_scikit_learns():
 
 def test_each_site_is_measured_before_and_after(clinics):
     run = clinics()
-    output, [request] = forget(run, "--client", "east"), run.status["requests"]
+    output, [request] = forget(run, "--client", "east", "--no-purge"), run.status["requests"]
     auroc = run.metrics.query("metric == 'auroc'")
     assert set(auroc[auroc.tick == request["first_tick"]].client) == {0, 1, 2}
     assert set(auroc[auroc.tick == request["end_tick"]].client) == {0, 1}
