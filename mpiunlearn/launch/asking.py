@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mpiunlearn.common.console import say
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.names import class_index, client_number, listed
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
@@ -37,10 +38,12 @@ def ask(
     by: str,
     reason: str,
     purge: bool = True,
+    twins: str | None = None,
 ) -> list[Asked]:
     """Check a request and record it. Records at several clients make one request for each.
 
-    The same command again, after a failure or a stop, makes no second request.
+    The same command again, after a failure or a stop, makes no second request. `twins` is erase or keep, for the
+    records that repeat one of the `ids` under another id.
     """
     status, manifest = read_status(folder), folder.manifest
     names, chosen = manifest["data"]["client_names"], None
@@ -48,7 +51,7 @@ def ask(
         chosen = client_number(names, manifest["clients"], client, "--client")
     signed = partial(Asked, by=by, reason=reason, purge=purge)
     if ids or classes:
-        requests = _of_rows(folder, status, chosen, ids, classes, signed)
+        requests = _of_rows(folder, status, chosen, ids, classes, twins, signed)
     else:
         assert chosen is not None
         requests = [signed(cause="leave", client=chosen, serial=_life_to_end(folder, status, chosen))]
@@ -106,7 +109,13 @@ def _staying(folder: RunFolder, status: Status) -> list[int]:
 
 
 def _of_rows(
-    folder: RunFolder, status: Status, client: int | None, ids: Path | None, classes: Sequence[str], signed: Any
+    folder: RunFolder,
+    status: Status,
+    client: int | None,
+    ids: Path | None,
+    classes: Sequence[str],
+    twins: str | None,
+    signed: Any,
 ) -> list[Asked]:
     from mpiunlearn.experiment.events import EventSettings
     from mpiunlearn.store.stored import stored_experiment
@@ -121,18 +130,23 @@ def _of_rows(
     reached = experiment.within_reach(concerned)
     _refuse_changed_rows(experiment, folder, reached)
     waiting = {request.id for request in status.requests if _is_open(folder, request)}
+    so_far = [Request(*request.key) for request in status.requests if request.cause == "forget"]
     what: dict[int, dict[str, Any]]
     if ids:
         unasked, earlier = _records(experiment, folder, ids, client, concerned, reached)
+        unasked, kept = _with_twins(experiment, reached, unasked, so_far, twins)
+        signed = partial(signed, twins_kept=kept)
         what = {owner: {"ids": held} for owner, held in unasked.items()}
         again = [asked for asked in earlier if asked.name in waiting]
         if not what and not again:
             raise InputError(f"--ids: these records have been forgotten already; see {folder.path / 'receipts'}")
     else:
         known, owner = experiment.description.classes, ALL_CLIENTS if client is None else client
+        unfinished = [(a, a.event["classes"]) for a in on_record(folder) if a.event and a.name in waiting]
+        # A purge that was cut short may have taken the class out of the description already.
+        known = [*known, *sorted({name for _, names in unfinished for name in names} - set(known))]
         labels = sorted({known[class_index(known, name, "--class")] for name in classes})
-        alike = (a for a in on_record(folder) if a.client == owner and a.event and a.event["classes"] == labels)
-        again = [asked for asked in alike if asked.name in waiting]
+        again = [asked for asked, names in unfinished if asked.client == owner and names == labels]
         what = {} if again else {owner: {"classes": labels}}
     events = {
         owner: EventSettings(
@@ -140,13 +154,15 @@ def _of_rows(
         )
         for owner, named in what.items()
     }
-    so_far = [Request(*request.key) for request in status.requests if request.cause == "forget"]
     # Under serials that no request has, since none is taken until all is checked.
     after = so_far + [
         Request("forget", owner, experiment.asked(event, -1 - n)) for n, (owner, event) in enumerate(events.items())
     ]
     if reached == staying and not any(len(experiment.remaining(each, after)["y"]) for each in staying):
         raise InputError("no sample would be left to learn from. To forget them all, delete the run's folder")
+    for owner, event in events.items():
+        if event.ids and experiment.config.data.group:
+            _tell_what_stays_of_groups(experiment, owner, event.ids, after)
     return again + [
         signed(
             cause="forget",
@@ -158,6 +174,50 @@ def _of_rows(
         )
         for owner, event in events.items()
     ]
+
+
+def _with_twins(
+    experiment: "Experiment", clients: list[int], ids: dict[int, list[str]], so_far: list[Request], choice: str | None
+) -> tuple[dict[int, list[str]], int]:
+    """By owner, the ids to erase; and how many twins stay. A twin has a record's values, under another id."""
+    from mpiunlearn.data.ids import AS_ID
+
+    data = experiment.config.data
+    while twins := experiment.twins(clients, ids, so_far):
+        if choice == "keep":
+            return ids, sum(map(len, twins.values()))
+        if choice is None:
+            names = "; ".join(f"{', '.join(found)} of {experiment.name_of(owner)}" for owner, found in twins.items())
+            raise InputError(
+                f"--ids: the same values stand under other ids, and would still be learnt from: {names}."
+                " Add --twins erase to forget them too, or --twins keep if they are other people's records"
+            )
+        # Where records and groups both have names, a number could be either.
+        found = {
+            owner: [AS_ID + name if data.id and data.group and name.isdecimal() else name for name in names]
+            for owner, names in twins.items()
+        }
+        # Those who hold only twins come first: after a kill, the same command would not find them again.
+        owners = sorted(found.keys() | ids.keys(), key=lambda owner: (owner in ids, owner))
+        ids = {owner: [*ids.get(owner, ()), *found.get(owner, ())] for owner in owners}
+    return ids, 0
+
+
+def _tell_what_stays_of_groups(
+    experiment: "Experiment", owner: int, ids: Sequence[int | str], requests: list[Request]
+) -> None:
+    """A steward who names one visit may have meant the patient."""
+    own = experiment.federation.own(owner)
+    parts = [(rows, rows.groups) for rows in (own.train, own.test) if rows.groups is not None]
+    named = {group for rows, groups in parts for group in groups[rows.named(ids)]}
+    erased = [name for r in requests if r.client == owner for name in experiment.event_of(r.serial).ids]
+    staying = [group for rows, groups in parts for group in groups[~rows.named(erased)] if group in named]
+    if staying:
+        say(
+            f"warning: {experiment.name_of(owner)} keeps {len(staying)} other record{'s' * (len(staying) > 1)} of the"
+            f" same {experiment.config.data.group}. To erase those too, give the ids {listed(sorted(set(staying)))}",
+            error=True,
+        )
 
 
 def _refuse_changed_rows(experiment: "Experiment", folder: RunFolder, clients: list[int]) -> None:
@@ -194,7 +254,7 @@ def _records(
     """By owner, the file's ids that no request has named; and the requests that name the others."""
     from mpiunlearn.data.ids import read_ids
 
-    ids = read_ids(file, experiment.config.data.id)
+    ids = read_ids(file, experiment.config.data.id, experiment.config.data.group)
     named, earlier = defaultdict[int, set[str]](set), []
     for asked in on_record(folder):
         if asked.event and client in (None, asked.client) and (common := set(ids).intersection(asked.event["ids"])):

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder, publish, read_json, write_json
+from mpiunlearn.store.migrations.reasons import without_values
 from mpiunlearn.store.records import Account, Receipt, Status
 from mpiunlearn.store.requests import ids_by_serial, ids_digest, purging
 from mpiunlearn.store.status import Records
@@ -112,12 +113,13 @@ def unsalted(folder: RunFolder, receipt: Receipt) -> Receipt:
 
 
 def strip_receipts(folder: RunFolder, end: int) -> None:
-    """Take the plain hashes out of the receipts from before this tick, and any ids out of all up to it."""
+    """Take the plain hashes out of the receipts from before this tick, and any ids and values out of all."""
     for path in folder.receipts.glob("*.json"):
-        receipt = _read(path)
-        if receipt.end_tick < end and not (receipt.salted or receipt.stripped):
-            write_receipt(folder, replace(_rehashed(receipt, lambda _: ""), stripped=True))
-        elif receipt.ids:
+        stored = _read(path)
+        receipt = replace(_without_ids(folder, stored), not_exact=without_values(stored.not_exact))
+        if receipt.end_tick < end and not receipt.salted:
+            receipt = replace(_rehashed(receipt, lambda _: ""), stripped=True)
+        if receipt != stored:
             write_receipt(folder, receipt)
 
 

@@ -13,6 +13,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
 from mpiunlearn.store.folder import RunFolder, publish, read_json, write_json
+from mpiunlearn.store.migrations.reasons import without_values
 from mpiunlearn.store.records import MEASURES, Account, RequestStatus
 
 OF_THE_FORGOTTEN = "forget_accuracy"
@@ -96,6 +97,7 @@ class Scrubber:
         document = read_json(path)
         for row in document["requests"]:
             row |= NO_COSTS if row["id"] in self.ends else {}
+            row["not_exact"] = without_values(row["not_exact"])
             _count_ids(row)
         write_json(path, document)
 

@@ -152,8 +152,13 @@ def status(folder: RunFolder, as_json: bool) -> None:
 @main.command()
 @folder_argument
 @click.option("--client", metavar="NAME", help="A site's name or a client's number. Alone, all of its data.")
-@click.option("--ids", type=Path, metavar="FILE", help="A file with the ids of the records, one a line.")
+@click.option("--ids", type=Path, metavar="FILE", help="A file with the ids of the records or groups, one a line.")
 @click.option("--class", "classes", multiple=True, metavar="NAME", help="All records of this class. May be repeated.")
+@click.option(
+    "--twins",
+    type=click.Choice(["erase", "keep"]),
+    help="What becomes of records that repeat one of --ids under another id. Without it, forget names them and stops.",
+)
 @click.option("--by", default=_login, metavar="WHO", help="Who asks, for the certificate; by default your login.")
 @click.option("--reason", default="", metavar="TEXT", help="Why, for the certificate.")
 @click.option(
@@ -167,6 +172,7 @@ def forget(
     client: str | None,
     ids: Path | None,
     classes: tuple[str, ...],
+    twins: str | None,
     by: str,
     reason: str,
     purge: bool | None,
@@ -188,10 +194,12 @@ def forget(
     wanted = client is not None or ids or classes
     if (ids and classes) or not (wanted or purge):
         raise InputError("say what to forget: --client NAME, or one of --ids FILE and --class NAME")
+    if twins and not ids:
+        raise InputError("--twins goes with --ids")
     _ = folder.manifest
     with turn(folder):
         if wanted:
-            requests = ask(folder, client, ids and ids.expanduser(), classes, by, reason, purge is not False)
+            requests = ask(folder, client, ids and ids.expanduser(), classes, by, reason, purge is not False, twins)
         else:
             requests = []
             ask_for_a_purge(folder)

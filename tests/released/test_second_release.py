@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from released.test_first_release import COMMANDS, HERE, PORTABLE
-from support import ENVIRONMENT, hashes
+from results.stewards import forget, places_of, verified
+from support import ENVIRONMENT, command, hashes
 
 import mpiunlearn
 
@@ -29,3 +30,20 @@ def test_a_format_2_run_opens_verifies_reports_and_resumes_to_the_releases_bits(
     done = subprocess.run(line, env=ENVIRONMENT | PORTABLE, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout.count("Only mpiunlearn 0.2.0")) == (0, 2), done.stdout + done.stderr
     assert hashes(mpiunlearn.open_run("packed"))[0] == RESUMED
+
+
+def test_a_purge_takes_ids_and_digests_out_of_a_format_2_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(HERE / "format-2-run.tar.xz")
+    runpy.run_path(str(HERE / "manual/make_sites.py"))
+    run = mpiunlearn.open_run("packed")
+    first, last = run.receipts
+    assert len(places_of(run, *last["ids"])) > 3
+    forget(run, "--purge")
+    assert places_of(run, *last["ids"]) == {"receipts/forget-0-1000.html", "excluded/client-0000.json"}
+    assert places_of(run, *first["models"].values()) == set()
+    assert (run.receipts[1]["ids"], run.requests.outcome.tolist()) == (last["ids"], ["served"] * 2)
+    assert command("verify", "packed").exit_code == 0
+    assert command("run", "clinics.yaml", "rounds=6", "transport=memory", "--out", "packed").exit_code == 0
+    forget(run, "--client", "1")
+    assert (verified(run), places_of(run, *last["models"].values())) == (1, set())

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from data.clinics import patients
+from data.clinics import SITES, patients
 from results.stewards import contents, delete_rows, forget, ids_file, verified
 from support import command, cut_back, hashes, leave, stored
 
@@ -235,3 +235,26 @@ def test_an_exact_request_that_a_later_purge_leaves_unprovable_says_so(run):
     outcome = command("verify", result.path)
     assert (outcome.exit_code, "had its checkpoint purged" in outcome.output) == (1, True)
     assert "covers it" not in (result.path / "receipts/crash-1-0.html").read_text()
+
+
+@pytest.mark.parametrize("choice", ["erase", "keep"])
+def test_a_record_that_was_entered_twice_stops_the_request_until_its_twin_is_decided(clinics, choice):
+    south = patients("south")
+    south.loc[3] = patients("north").loc[1].replace("north-001", "south-003")
+    run = clinics(south=south)
+    before, file = contents(run.path), ids_file(run, "north-001")
+    assert "south-003 of south" in forget(run, "--ids", file, code=2)
+    assert contents(run.path) == before
+    forget(run, "--ids", file, "--twins", choice)
+    assert [r["ids"] for r in run.receipts] == [["north-001"], ["south-003"]][: 1 + (choice == "erase")]
+    [page] = run.path.glob("receipts/forget-0-*.html")
+    assert ("1 other record has the same values" in page.read_text()) == (choice == "keep")
+
+
+def test_forget_says_when_a_persons_other_records_stay(clinics):
+    visits = {site: patients(site).assign(patient=[f"{site}-p{n // 2}" for n in range(40)]) for site in SITES}
+    run = clinics(overrides={"data.group": "patient"}, **visits)
+    said = forget(run, "--ids", ids_file(run, "north-000"))
+    assert "north keeps 1 other record of the same patient. To erase those too, give the ids north-p0" in said
+    assert "keeps" not in forget(run, "--ids", ids_file(run, "north-001", "north-p1"))
+    assert sorted(run.receipts[1]["ids"]) == ["north-001", "north-p1"]

@@ -7,11 +7,10 @@ import re
 import shutil
 import stat
 
-import h5py
 import numpy as np
 import pytest
 from data.clinics import patients
-from results.stewards import contents, forget, ids_file, verified
+from results.stewards import contents, forget, ids_file, places_of, searchable, verified
 from support import command, hashes, leave
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -30,28 +29,6 @@ def with_an_odd_patient():
     north = patients("north")
     north.loc[5, ["record", "ward", "dose"]] = ID, LEVEL, VALUE
     return north
-
-
-def searchable(path):
-    """A file's bytes. Of an HDF5 file, also its attributes and its datasets, unpacked."""
-    parts = [path.read_bytes()]
-
-    def collect(_, item):
-        parts.append(repr(dict(item.attrs)).encode())
-        if isinstance(item, h5py.Dataset):
-            parts.append(item[...].tobytes())
-
-    if path.suffix == ".h5" and parts[0]:
-        with h5py.File(path) as file:
-            collect("", file)
-            file.visititems(collect)
-    return b"\n".join(parts)
-
-
-def places_of(run, *needles):
-    needles = [needle.encode() if isinstance(needle, str) else needle for needle in needles]
-    found = {path: searchable(path) for path in contents(run.path)}
-    return {str(path.relative_to(run.path)) for path, text in found.items() if any(each in text for each in needles)}
 
 
 def digests_in(run):
