@@ -19,6 +19,13 @@ DEEPEST = 20
 ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u205f\u3000]"
 # Inside a value, such as a file's name, it may be meant.
 MISPLACED_SPACE = re.compile(rf"(^-?|:){ODD_SPACE}|{ODD_SPACE}($|#)")
+# The places that hold ids and names. In a study they lie below other keys, and positions in lists do not count.
+NAMES = re.compile(
+    r"(^|\.)(events\.(ids|client|classes)|(backdoor|canary)\.(client|target)|data\.partition\.(column|typical)"
+    r"|data\.(label|id|group|text|prompt|columns|may_differ|classes|(levels|missing)(\..*)?))$"
+)
+NAMED_KEYS = re.compile(r"(^|\.)data\.(sites|levels|missing|normalise\.(mean|std))$")
+TEXT = "tag:yaml.org,2002:str"
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -64,7 +71,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return document
 
 
-def parse(text: str | bytes, where: str) -> Any:
+def parse(text: str | bytes, where: str, key: str = "") -> Any:
+    """`key` is the dotted place in a config of what the text holds, if that is not a whole file."""
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -73,7 +81,7 @@ def parse(text: str | bytes, where: str) -> Any:
         for count, _ in enumerate(_walk(root, where, 0)):
             if count > MOST_VALUES:
                 raise InputError(f"{where}: more than {MOST_VALUES:,} values once aliases are expanded")
-        return loader.construct_document(root)
+        return loader.construct_document(_as_written(root, _below("", key)))
     except RecursionError as error:
         raise InputError(f"{where}: nested more than {DEEPEST} deep") from error
     except yaml.MarkedYAMLError as error:
@@ -113,6 +121,27 @@ def _walk(node: yaml.Node, where: str, depth: int) -> Iterator[yaml.Node]:
         yield from _walk(child, where, depth + 1)
 
 
+def _as_written(node: yaml.Node, place: str) -> yaml.Node:
+    """A copy in which ids and names are the text that was written. YAML would make 121 of 12_1, and false of no."""
+    copied = copy.copy(node)
+    if isinstance(node, yaml.SequenceNode):
+        copied.value = [_as_written(child, place) for child in node.value]
+    elif isinstance(node, yaml.MappingNode):
+        copied.value = []
+        for key, value in node.value:
+            merges = key.tag.endswith(":merge")
+            name = yaml.ScalarNode(TEXT, key.value) if NAMED_KEYS.search(place) and not merges else key
+            copied.value.append((name, _as_written(value, place if merges else _below(place, key.value))))
+    elif NAMES.search(place):
+        is_plain_number = node.tag.endswith(":int") and re.fullmatch("0|-?[1-9][0-9]*", node.value)
+        copied.tag = node.tag if is_plain_number or node.tag.endswith(":null") else TEXT
+    return copied
+
+
+def _below(place: str, key: str) -> str:
+    return ".".join(part for part in (place, *key.split(".")) if part and not part.isdecimal())
+
+
 def _refuse_odd_space(found: re.Match[str] | None, where: str, line: int) -> None:
     if found:
         space = next(letter for letter in found.group() if re.match(ODD_SPACE, letter))
@@ -130,7 +159,7 @@ def parse_overrides(words: list[str] | tuple[str, ...]) -> dict[str, Any]:
             raise InputError(f"{word!r} is no override; write KEY=VALUE, as in train.lr=0.01")
         # A path is text, whatever YAML would make of its punctuation.
         is_path = key.endswith((".path", ".root", ".weights", ".pretrained", ".revision")) and value != "null"
-        overrides[key.strip()] = value if is_path else parse(value, key)
+        overrides[key.strip()] = value if is_path else parse(value, key, key.strip())
     return overrides
 
 

@@ -17,7 +17,7 @@ MOST_LEVELS = 64
 NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e-[0-9]+|e\+?0*[0-9]{1,2})?"
 MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null")
 
-Holds = Literal["numbers", "levels", "free text", "nothing", "a mixture"]
+Holds = Literal["numbers", "levels", "free text", "people", "nothing", "a mixture"]
 # The model's columns: None for one of numbers, else its levels.
 Columns = dict[str, list[str] | None]
 
@@ -45,6 +45,12 @@ class Table:
 
     def __getitem__(self, which: Any) -> "Table":
         return replace(self, numbers=self.numbers[which], words=self.words[which], places=self.places[which])
+
+    @classmethod
+    def joined(cls, tables: Sequence["Table"]) -> "Table":
+        """The rows of several parts of one table."""
+        fields = ("numbers", "words", "places")
+        return cls(tables[0].names, *(np.concatenate([getattr(table, field) for table in tables]) for field in fields))
 
     def contents(self) -> Iterator[bytes]:
         """The same for a row whatever the order of the columns, the spelling of numbers and the other rows."""

@@ -84,6 +84,7 @@ class Dataset:
     """`unused` names what was left out of the user's files, and `codes` the labels that stand for listed classes.
 
     `by_row` says that whatever is drawn for a row depends on that row alone, so that others can be deleted.
+    `other_codes` are codes that would fit its labels as well. `faults` are grounds to refuse it for a new run.
     """
 
     train: Rows
@@ -95,6 +96,8 @@ class Dataset:
     codes: Sequence[int] = ()
     test_is_held_out: bool = False
     by_row: bool = False
+    other_codes: Sequence[int] = ()
+    faults: Sequence[str] = ()
 
     @property
     def has_ids(self) -> bool:

@@ -101,7 +101,7 @@ def _notes_on_columns(derivation: Derivation, sources: Sources) -> Iterator[str]
         elif name not in columns and holds <= {None, "nothing"}:
             yield f"the column {name} is empty, so it is not used"
         elif name not in columns:
-            yield f"{_seldom_repeats(name)}, so it is not used; see data.levels, data.id and data.text"
+            yield f"{_seldom_repeats(name)}, so it is not used; see data.levels, data.id, data.group and data.text"
         elif found - set(levels):
             which = "data.levels does not list" if name in declared else "one person alone has"
             yield f"values of {name} that {which} count as missing"
@@ -138,7 +138,7 @@ def _notes_on_sites(sources: Sources) -> Iterator[str]:
 
 
 def _seldom_repeats(column: str) -> str:
-    return f"the column {column} holds words that seldom repeat, as names, dates and notes do"
+    return f"the column {column} holds words that seldom repeat or that identify people, as names do"
 
 
 def _in_words(survey: Survey) -> str:

@@ -19,7 +19,7 @@ from mpiunlearn.data.names import client_names, in_order, listed, misleading_nam
 from mpiunlearn.data.partition import partition
 from mpiunlearn.data.reading import about, load_dataset, load_public, load_site
 from mpiunlearn.data.settings import DataSettings
-from mpiunlearn.data.survey import Survey, refuse_mixtures, summary
+from mpiunlearn.data.survey import Survey, refuse_mixtures, summary, without_people
 
 
 class Sites:
@@ -67,9 +67,8 @@ class Sites:
 
     def derivation(self, surveys: Sequence[Survey], public_classes: list[str], demands: Demands) -> Derivation:
         public = self._public if self.settings.test else None
-        return Derivation(
-            self.settings, surveys, public, _survey_of_test(self.settings, public), public_classes, demands
-        )
+        surveys, test = without_people(self.settings, surveys, _survey_of_test(self.settings, public))
+        return Derivation(self.settings, surveys, public, test, public_classes, demands)
 
     def describe(self, surveys: Sequence[Survey], demands: Demands) -> Description:
         """From the sites' surveys, in the clients' order. Only the public test set is opened."""
@@ -157,6 +156,7 @@ class Pool:
         settings, data = self.settings, self.dataset
         public = None if self._test_owners is not None else replace(data, test=data.test.anonymous())
         test = _survey_of_test(settings, public, None if settings.test else self.holds)
+        surveys, test = without_people(settings, surveys, test)
         return Derivation(settings, surveys, public, test, public_classes, demands)
 
     def _public_classes(self) -> list[str]:

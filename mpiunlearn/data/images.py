@@ -19,6 +19,12 @@ DEFAULT_SIZE = [32, 32]
 LARGEST_KEPT_SIDE = 64
 MOST_SAMPLED = 200
 LARGEST_IN_MEMORY = 256 << 20
+# For each of Pillow's layouts of 16-bit colour: the one that gives the low bytes, and in which channels.
+LOW_BYTES: dict[str, tuple[str, list[int]]] = {
+    f"{mode};16{order}": (f"{mode};16{other}", list(range(len(mode))))
+    for mode in ("RGB", "RGBA")
+    for order, other in ("BL", "LB", "NB")
+} | {"LA;16B": ("RGBA", [1, 1, 1, 3])}
 ORIENTATION, TURNED = 0x0112, (5, 6, 7, 8)
 
 
@@ -46,11 +52,11 @@ class ImageFiles:
 
     def traits(self) -> dict[str, Any]:
         """The `size`, `channels` and `wide_white` that these files call for. Only a sample of them is decoded."""
-        sizes, modes = zip(*map(_header, self.paths), strict=True)
+        sizes, modes, deep = zip(*map(_header, self.paths), strict=True)
         kept = len(set(sizes)) == 1 and max(sizes[0]) <= LARGEST_KEPT_SIDE
-        wide = _sample([path for path, mode in zip(self.paths, modes, strict=True) if mode[0] == "I"])
+        wide = _sample([path for path, is_wide in zip(self.paths, deep, strict=True) if is_wide])
         rich = [path for path, mode in zip(self.paths, modes, strict=True) if mode[0] not in "1LIF"]
-        decoded = (np.asarray(_decode(path, WHITES[-1])) for path in (rich if kept else _sample(rich)))
+        decoded = (np.asarray(_decode(path, WHITES[0])) for path in (rich if kept else _sample(rich)))
         traits = {"size": list(sizes[0]) if kept else DEFAULT_SIZE}
         channels = 3 if any((pixels != pixels[..., :1]).any() for pixels in decoded) else 1
         return traits | {"channels": channels} | ({"wide_white": max(map(_wide_white, wide))} if wide else {})
@@ -144,17 +150,41 @@ def _opened(path: str) -> Iterator["Image"]:
         yield image
 
 
-def _header(path: str) -> tuple[tuple[int, int], str]:
+def _header(path: str) -> tuple[tuple[int, int], str, bool]:
+    """The size, the mode, and whether values are whole numbers of more than 8 bits."""
     with _opened(path) as image:
+        is_wide = image.mode[0] == "I" or _layout(image) in LOW_BYTES
         # Asking a PNG file for its orientation decodes it, and only a small oblong's matters.
         matters = image.height != image.width and max(image.size) <= LARGEST_KEPT_SIDE
         turned = matters and image.format != "TIFF" and image.getexif().get(ORIENTATION) in TURNED
-        return (image.size if turned else (image.height, image.width)), image.mode
+        return (image.size if turned else (image.height, image.width)), image.mode, is_wide
 
 
 def _wide_white(path: str) -> int:
     with _opened(path) as image:
-        return _holding(np.asarray(image).max())
+        pixels = _wide_colours(path)[..., :3] if _layout(image) in LOW_BYTES else np.asarray(image)
+        return _holding(pixels.max())
+
+
+def _layout(image: Any) -> Any:
+    """Pillow's name for the way in which the pixels of a file that it has yet to decode are stored."""
+    options = image.tile[0].args if image.tile else None
+    return options[0] if isinstance(options, tuple) and options else options
+
+
+def _wide_colours(path: str) -> np.ndarray:
+    """All 16 bits of a colour file. Pillow keeps the high bytes, so a second pass tells it the other byte order."""
+    from PIL import ImageOps
+
+    with _opened(path) as image:
+        high = np.asarray(ImageOps.exif_transpose(image), np.uint16)
+    with _opened(path) as image:
+        file: Any = image
+        layout, channels = LOW_BYTES[_layout(file)]
+        file.tile = [
+            tile._replace(args=layout if isinstance(tile.args, str) else (layout, *tile.args[1:])) for tile in file.tile
+        ]
+        return high << 8 | np.asarray(ImageOps.exif_transpose(image))[..., channels]
 
 
 def _holding(value: float) -> int:
@@ -165,8 +195,14 @@ def _decode(path: str, wide_white: int) -> "Image":
     from PIL import Image, ImageOps
 
     with _opened(path) as stored:
+        # Where white takes all 16 bits, the high bytes are enough.
+        needs_low_bytes = _layout(stored) in LOW_BYTES and wide_white != WHITES[-1]
         image = ImageOps.exif_transpose(stored)
-        if image.mode[0] in "IF":
+        if needs_low_bytes:
+            pixels = np.array(image)
+            pixels[..., :3] = _in_bytes(_wide_colours(path)[..., :3], wide_white)
+            image = Image.fromarray(pixels)
+        elif image.mode[0] in "IF":
             image = Image.fromarray(_in_bytes(np.asarray(image), wide_white))
         if not image.has_transparency_data:
             return image.convert("RGB")

@@ -20,6 +20,7 @@ KEYS = {
     "client_train": ("client_train",),
     "classes": ("classes",),
 }
+ROUNDED = "holds floats that are too large to be exact, so one could stand for several ids; store them as text"
 COLOURS = (1, 3, 4)
 DIMENSIONS = {"images": (3, 4), "features": (2, 3, 4), "series": (2, 3), "tokens": (2,)}
 
@@ -51,10 +52,27 @@ def load_npz(path: Path, settings: DataSettings, codes: Sequence[int], public: b
         raise InputError(f"x_train's samples are {x_train.shape[1:]} but x_test's are {x_test.shape[1:]}")
     if y_train.dtype.kind != y_test.dtype.kind:
         raise InputError("of y_train and y_test, one holds numbers and the other names")
+    numbered = y_train.dtype.kind == "i"
     labels, classes, codes = _index_labels(np.concatenate([y_train, y_test]), arrays.get("classes"), codes)
     y_train, y_test = np.split(labels, [len(y_train)])
     train, test = Rows(x_train, y_train, ids, owners, groups), Rows(x_test, y_test, test_ids, None, test_groups)
-    return Dataset(train, test, classes, kind, unused, lists_classes="classes" in arrays, codes=codes)
+    # With three names, the labels 1 and 2 may count from 0 or from 1. Only the other files can tell.
+    is_open = "classes" in arrays and numbered and not codes and labels.min() > 0
+    return Dataset(
+        train,
+        test,
+        classes,
+        kind,
+        unused,
+        lists_classes="classes" in arrays,
+        codes=codes,
+        other_codes=range(1, len(classes) + 1) if is_open else (),
+        faults=[f"{key} {ROUNDED}" for key in tags if key in arrays and _may_be_rounded(arrays[key])],
+    )
+
+
+def _may_be_rounded(ids: np.ndarray) -> bool:
+    return ids.dtype.kind == "f" and bool((np.spacing(np.abs(ids)) > 1).any())
 
 
 def npz_inputs(path: Path, settings: DataSettings) -> tuple[np.ndarray, np.ndarray | None]:
@@ -180,4 +198,6 @@ def _index_labels(
         return indices, classes, values.tolist()
     elif values[0] >= 0 and values[-1] < len(classes):
         return labels, classes, []
+    elif values[0] >= 1 and values[-1] == len(classes):
+        return labels - 1, classes, list(range(1, len(classes) + 1))
     raise InputError(f"the {len(values)} labels do not match the {len(classes)} names in classes")

@@ -50,6 +50,8 @@ class DataSettings(Settings):
     missing: list[Word] | dict[str, list[Word]] | None = None
     """The codes that stand for a missing cell of a table: for all columns, as `[-9999]`, or by column, as
     `{chol: [0]}`. An empty list says that there are none."""
+    may_differ: list[Word] = []
+    """The columns whose values really differ so much between sites that they look like other units or spellings."""
     classes: list[ClassName] | None = Field(default=None, min_length=2)
     """The public list of classes; by default those that occur in the data."""
     kind: Literal["auto", "images", "features", "series", "tokens", "text"] = "auto"

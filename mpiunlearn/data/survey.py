@@ -1,7 +1,7 @@
 """What a site tells the others of its data: counts, column names, levels and sums, and no record."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,15 +12,20 @@ from mpiunlearn.data.columns import Holds, Table, declared_levels, plain
 from mpiunlearn.data.dataset import Dataset, Rows
 from mpiunlearn.data.ids import RecordId
 from mpiunlearn.data.images import ImageFiles, white_of
-from mpiunlearn.data.reading import about, load_site
+from mpiunlearn.data.people import levels_identify, words_identify
+from mpiunlearn.data.reading import about, load_public, load_site
 from mpiunlearn.data.scaling import Sums, sums_of
+from mpiunlearn.data.screening import FEWEST_MEASUREMENTS, refuse_overlap, screen
 from mpiunlearn.data.settings import STANDARDISED, DataSettings
+
+FEWEST_FOR_DECILES = 20
 
 
 class Survey(BaseModel):
     """`counts` and `sums` are of the rows that train. The rest takes in the held-out rows too.
 
-    `found` are those of the ids that the config's events name which the site has.
+    `found` are those of the ids that the config's events name which the site has. `deciles` and `from_one` serve
+    only to compare the sites of a new run: `from_one` is the survey if the labels of its `.npz` file count from 1.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -43,25 +48,78 @@ class Survey(BaseModel):
     codes: list[int] = []
     unused: list[str] = []
     digest: str = ""
+    deciles: dict[str, list[float]] = {}
+    from_one: "Survey | None" = None
 
     def blank(self) -> "Survey":
         """Stands in for a site like this one that cannot be seen from here."""
         empty: dict[str, Any] = {"counts": {}, "classes": [], "held_out": 0, "levels": {}, "traits": {}, "digest": ""}
         empty |= {"columns": dict.fromkeys(self.columns, "nothing"), "single_levels": {}, "found": [], "unused": []}
+        empty |= {"deciles": {}, "from_one": None}
         return self.model_copy(update=empty | {"sums": {key: [0.0] * len(sums) for key, sums in self.sums.items()}})
 
 
 def survey(settings: DataSettings, client: int, sought: Iterable[RecordId] = (), private: bool = False) -> Survey:
     """Open one site, and raise InputError for what is wrong with it. A `private` one tells nothing of its rows."""
-    site = load_site(settings, client)
+    site, public = load_site(settings, client), load_public(settings, with_ids=True)
     with about(*settings.site(client)):
         if not len(site.train) + len(site.test):
             raise InputError("it has no rows")
         refuse_mixtures(settings, site.train, site.test)
+        screen(settings, site)
         if isinstance(site.train.x, ImageFiles):
             together(site.train, site.test).refuse_torn()
-        told = summary(settings, site, site.train, site.test)
-        return (_withheld(settings, told) if private else told).model_copy(update={"found": site.holds(sought)})
+        if public:
+            refuse_overlap(site, public, f"data.test ({settings.test})")
+        told, found = summary(settings, site, site.train, site.test), {"found": site.holds(sought)}
+        if private:
+            if any(data.codes[0] for data in (site, public) if data and data.codes):
+                raise InputError(
+                    "under privacy sites cannot compare their labels, so count them from 0, or store names"
+                )
+            return _withheld(settings, told).model_copy(update=found)
+    if site.other_codes:
+        other = load_site(settings, client, site.other_codes)
+        told = told.model_copy(
+            update={"from_one": summary(settings, other, other.train, other.test).model_copy(update=found)}
+        )
+    return told.model_copy(update=found | {"deciles": deciles_of(site.train)})
+
+
+def deciles_of(rows: Rows) -> dict[str, list[float]]:
+    """The 1st, 5th and 9th deciles of the size of each measurement, to two digits. 0 is the same in any unit."""
+    deciles = {}
+    for name, numbers in zip(rows.x.names, rows.x.numbers.T, strict=True) if isinstance(rows.x, Table) else ():
+        sizes = np.abs(numbers[np.abs(numbers) > 0])
+        if len(sizes) >= FEWEST_FOR_DECILES and len(np.unique(sizes)) >= FEWEST_MEASUREMENTS:
+            deciles[name] = [float(f"{size:.2g}") for size in np.quantile(sizes, [0.1, 0.5, 0.9])]
+    return deciles
+
+
+def without_people(
+    settings: DataSettings, surveys: Sequence[Survey], test: Survey | None
+) -> tuple[list[Survey], Survey | None]:
+    """The same surveys, in which a column that identifies people anywhere is free text, and has no levels."""
+    sources = [*surveys, test] if test else surveys
+    people = {name for each in sources for name, holds in each.columns.items() if holds == "people"}
+    if settings.owned and not settings.columns:
+        worded = {name for each in surveys for name in each.levels} - set(declared_levels(settings.levels))
+        people |= {name for name in worded if levels_identify([each.levels.get(name, ()) for each in surveys])}
+
+    def cleared(each: Survey) -> Survey:
+        columns = {name: "free text" if name in people else holds for name, holds in each.columns.items()}
+        levels = {name: values for name, values in each.levels.items() if name not in people}
+        return each.model_copy(update={"columns": columns, "levels": levels})
+
+    return [cleared(each) for each in surveys], cleared(test) if test else None
+
+
+def _holds(settings: DataSettings, table: Table, name: str) -> Holds:
+    """What a column holds. One that data.columns lists is wanted, even if it identifies people."""
+    holds = table.holds(name)
+    if holds in ("levels", "free text") and not settings.columns:
+        return "people" if words_identify(name, table.cells(name)) else holds
+    return holds
 
 
 def _withheld(settings: DataSettings, told: Survey) -> Survey:
@@ -99,7 +157,7 @@ def summary(
     facts: dict[str, Any] = {"form": "a table", "shape": []}
     if isinstance(x, Table):
         table, declared = together(train, held), declared_levels(settings.levels)
-        holds = columns or {name: "levels" if name in declared else table.holds(name) for name in x.names}
+        holds = columns or {name: "levels" if name in declared else _holds(settings, table, name) for name in x.names}
         levels = {name: table.levels(name) for name in x.names if holds[name] == "levels"}
         for name in levels.keys() & declared.keys():
             levels[name] = sorted({level if level in declared[name] else "" for level in levels[name]})
@@ -144,8 +202,7 @@ def together(train: Rows, held: Rows) -> Any:
     one, other = train.x, held.x
     if isinstance(one, ImageFiles):
         return ImageFiles(np.sort(np.concatenate([one.paths, other.paths])))
-    parts = (np.concatenate([getattr(one, name), getattr(other, name)]) for name in ("numbers", "words", "places"))
-    return Table(one.names, *parts)
+    return Table.joined([one, other])
 
 
 def refuse_mixtures(settings: DataSettings, train: Rows, held: Rows) -> None:
@@ -157,5 +214,5 @@ def refuse_mixtures(settings: DataSettings, train: Rows, held: Rows) -> None:
             row = (words != "").argmax()
             raise InputError(
                 f"{table.places[row]} has {words[row]!r:.40} among the numbers of {name};"
-                " correct it, leave the cell empty, or list the column's values under data.levels"
+                " correct it, list it under data.missing, or list the column's values under data.levels"
             )

@@ -12,6 +12,7 @@ from mpiunlearn.data.ids import RecordId
 BY_CHANCE = 0.2
 WIDEST_COARSE_ARRAY = 64
 FEWEST_WORDS = 5
+SAME_SENTENCE = 0.002
 
 
 def likeness(parts: Sequence[tuple[Rows, Sequence[str]]], columns: Sequence[str] = ()) -> tuple[np.ndarray, np.ndarray]:
@@ -29,9 +30,9 @@ def likeness(parts: Sequence[tuple[Rows, Sequence[str]]], columns: Sequence[str]
         return _by_columns([labels, *np.concatenate([rows.x for rows, _ in parts]).T])
     kinds = _numbered([content for rows, classes in parts for content in rows.contents(classes)])
     if isinstance(first, np.ndarray) and first.dtype == object:
-        # Many people write "thank you". The length is for scripts without spaces.
+        # Many people write "thank you", and a few the same question. The length is for scripts without spaces.
         short = [len(text.split()) < FEWEST_WORDS and len(text) < 30 for rows, _ in parts for text in rows.x]
-        return kinds, np.array(short, float)
+        return kinds, np.where(short, 1, SAME_SENTENCE)
     return kinds, np.zeros(len(kinds))
 
 

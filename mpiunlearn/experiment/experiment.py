@@ -13,6 +13,7 @@ from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.data.canary import Canaries
+from mpiunlearn.data.comparing import reconciled, screen_pool
 from mpiunlearn.data.description import Description
 from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.federation import Federation
@@ -72,8 +73,11 @@ class Experiment:
         if known:
             return Federation(config.data, config.backdoor, self.clients, config.seed, known)
         surveys = self._surveys or [self.survey(client) for client in range(self.clients) if config.data.sites]
+        surveys = reconciled(config.data, surveys) if surveys else []
         demands = demands_of(config.model)
         federation = Federation(config.data, config.backdoor, self.clients, config.seed, None, demands, surveys)
+        if isinstance(federation.holdings, Pool):
+            screen_pool(federation.holdings)
         if sought := self._scripted_ids():
             pooled = (federation.own(client).holds(sought) for client in range(self.clients))
             self._find_scripted_ids(federation.description, [each.found for each in surveys] or list(pooled))

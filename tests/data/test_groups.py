@@ -3,13 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+from clinics import SITES, experiment_on, forget, patients, write_sites
 from PIL import Image
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.ids import read_ids
 from mpiunlearn.data.reading import read_inputs
 from mpiunlearn.data.settings import DataSettings
-from tests.data.clinics import SITES, experiment_on, forget, patients, write_sites
 
 
 def visits(site):

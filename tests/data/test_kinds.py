@@ -19,7 +19,14 @@ PAIR = {"kind": "ring", "clients": 2}
 
 def on_arrays(tmp_path, x, y=None, data=(), **sections):
     y = np.arange(len(x)) % 2 if y is None else y
-    np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y, client_train=np.arange(len(x)) // 20)
+    np.savez(
+        tmp_path / "data.npz",
+        x_train=x,
+        y_train=y,
+        x_test=x,
+        y_test=np.roll(y, 1),
+        client_train=np.arange(len(x)) // 20,
+    )
     data = {"path": tmp_path / "data.npz", "partition": {"kind": "given"}} | dict(data)
     return experiment_on(data, graph={"kind": "ring", "clients": len(x) // 20}, **sections)
 

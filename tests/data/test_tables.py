@@ -97,7 +97,7 @@ def test_a_refusal_names_the_site_the_file_and_the_cause(tmp_path, north, words)
     ("north", "words"),
     [
         (NORTH.assign(ward=1), "ward holds numbers at north but words at east"),
-        (NORTH.assign(disease=NORTH.disease.str.title()), "both 'No' and 'no' occur"),
+        (NORTH.assign(disease=NORTH.disease.str.title()), "north has No, Yes, but south has no, yes"),
     ],
 )
 def test_sites_that_contradict_each_other_are_refused(tmp_path, north, words):
@@ -112,7 +112,7 @@ def test_sites_that_contradict_each_other_are_refused(tmp_path, north, words):
         (NORTH.drop(columns="dose"), "no column dose at north"),
         (changed("ward", 0, "annex"), "values of ward that one person alone has count as missing"),
         (changed("ward", slice(0, 1), "zürich."), "'zürich' and 'zürich.' count as two levels"),
-        (NORTH.assign(disease=(NORTH.disease == "yes") * 1), "no other site has the classes of north"),
+        (NORTH.assign(disease=["mild", "grave", "fatal", "mild"] * 10), "no other site has the classes of north"),
         (patients("east"), "north and east hold the same rows"),
     ],
 )
