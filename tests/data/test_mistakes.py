@@ -112,7 +112,7 @@ ALONE = [
     (sometimes("age", 999), "999 under age", {"missing": []}),
     (below_limit, "'<58' among the numbers of age", {"levels": {"age": ["<58", 60]}}),
     (lambda rows: rows.assign(row=range(500, 540)), "row seems to number records", {"columns": ["row"]}),
-    (lambda rows: rows.assign(patient_no=rows.index // 2), "patient_no seems to number", {"group": "patient_no"}),
+    (lambda rows: rows.assign(patient_no=rows.index // 2 + 100), "patient_no seems to number", {"group": "patient_no"}),
     (lambda rows: rows.assign(disease=rows.index % 20 + 40), "20 different numbers", {"classes": [*range(40, 60)]}),
     (lambda rows: rows.assign(disease=["no", "yes", 0, 1] * 10), "0/1 and no/yes", {"classes": ["no", "yes", 0, 1]}),
 ]
