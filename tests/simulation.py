@@ -20,9 +20,16 @@ from mpiunlearn.protocol.timeline import Script
 from mpiunlearn.protocol.topology import Topology
 
 TIMEOUT = 40.0
+RARE = frozenset({1, 5})
+"""These clients hold a class that no sketch has."""
 PHASES = {
     "gossip": (Phase("ascent", 2), Phase("recovery", 3)),
     "builder": (Phase("build", 1, actors="builder", combine="adopt", restart=True, gather="ids"),),
+    "choosy": (
+        Phase("rescale", 1, actors="builder", combine="adopt", restart=True, sum="ids"),
+        Phase("build", 1, actors="builder", combine="adopt", restart=True, gather="ids", every_class=True),
+        Phase("refinement", 1),
+    ),
     "sum": (Phase("solve", 1, combine="none", restart=True, sum="ids"),),
     "solve": (Phase("solve", 1, actors="builder", combine="adopt", restart=True, sum="ids"),),
     "restart": (Phase("retrain", 4, restart=True),),
@@ -31,7 +38,9 @@ PHASES = {
 
 
 def planner(style):
-    def plan(requests, rounds):
+    def plan(requests, rounds, declined=None):
+        if declined:
+            return [Job("restart", tuple(requests), PHASES["restart"], fallback=True, replaces=declined.method)]
         if style != "leaver":
             return [Job(style, tuple(requests), PHASES[style], staggers=style == "gossip", final=style == "solve")]
         absent = tuple(request for request in requests if not request.owner_present)
@@ -48,26 +57,29 @@ class Influence:
 
     def __init__(self, me, clients, track):
         self.me, self.clients, self.track = me, clients, track
-        self.model, self.generation, self.traces = set(), 0, self
+        self.reached, self.generation, self.traces = set(), 0, self
 
     def missing(self):
         return []
 
     def get(self, name):
-        return {"ids": np.eye(1, self.clients, self.me, dtype=np.int64)[0]}
+        return {"ids": np.eye(1, self.clients, self.me, dtype=np.int64)[0], "y": np.zeros(1, np.int64)}
+
+    def classes_to_keep(self):
+        return np.arange(1 + (self.me in RARE))
 
     def return_empty_handed(self):
-        self.model = set()
+        self.reached = set()
 
     def announcement(self, request):
         return b"trace"
 
     def enter(self, step, tick, begun):
         if step.phase and step.phase.restart and step.index == 0:
-            self.model, self.generation = set(), tick + 1
+            self.reached, self.generation = set(), tick + 1
 
     def train(self, step):
-        self.model |= {self.me} if self.track else set()
+        self.reached |= {self.me} if self.track else set()
 
     def unlearn(self, step, payloads, pool, total, accounts):
         if self.me not in step.actors:
@@ -76,7 +88,7 @@ class Influence:
         if pool or total:
             counts = total["ids"] if total else sum(trace["ids"] for trace in pool)
             assert np.flatnonzero(counts == 1).tolist() == sorted(step.stayers), "each stayer counts once"
-            self.model = set(np.flatnonzero(counts).tolist()) if self.track else set()
+            self.reached = set(np.flatnonzero(counts).tolist()) if self.track else set()
 
     def sign(self, step, accounts):
         pass
@@ -87,21 +99,21 @@ class Influence:
     def metered(self, work, *arguments):
         return work(*arguments)
 
-    def outgoing(self, step):
-        return json.dumps(sorted(self.model)).encode()
+    def model(self, step):
+        return json.dumps(sorted(self.reached)).encode()
 
-    def adopt(self, sender, weights):
-        self.model = set(json.loads(weights))
+    def adopt_model(self, sender, weights):
+        self.reached = set(json.loads(weights))
 
     def frame(self, step, tick, greets_joiner, caches, averaged):
-        return Frame(tick, self.generation, weights=self.outgoing(step), cache=b"trace" * (caches and step.round > 0))
+        return Frame(tick, self.generation, weights=self.model(step), cache=b"trace" * (caches and step.round > 0))
 
     def absorb(self, step, frames, degree, hub):
         for frame in frames.values():
             if step.joiner == self.me:
                 self.generation = frame.generation
             if frame.generation == self.generation and step.kind != "idle":
-                self.model.update(json.loads(frame.weights))
+                self.reached.update(json.loads(frame.weights))
 
 
 def served(client):

@@ -16,7 +16,6 @@ from mpiunlearn.client.traces import Traces
 from mpiunlearn.common.arrays import Arrays, nest, pack, under, unpack
 from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.survey import Survey
-from mpiunlearn.experiment.data_checks import caveats
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.processor import describe_processor
 from mpiunlearn.learning.samples import Samples
@@ -28,6 +27,9 @@ from mpiunlearn.protocol.timeline import Step
 from mpiunlearn.store.records import Account, LearningFacts
 from mpiunlearn.store.stored import encoding_in
 from mpiunlearn.traces.survey import SURVEY
+
+# It names no class, which might be that of an erased record.
+REPLACED = "{} would have lost a class that is too rare for any sketch, so the stayers trained again on their data"
 
 
 class Learning:
@@ -58,7 +60,7 @@ class Learning:
         self._forgetting: dict[tuple[Request, ...], Samples] = {}
         self._round: list[tuple[int, Tensor, Tensor]] | None = None
         """From local steps until mixing: what the traces are then to see of them, if anything."""
-        self.sits_out = False
+        self._replays = self.sits_out = False
 
     # The state: stored, loaded and reset.
 
@@ -97,6 +99,7 @@ class Learning:
         self.take_up(encoding_in(self.experiment, facts))
         self.traces.load(under("traces", arrays), facts.options)
         self.traces.drop_history()
+        self._replays = True
 
     def _reset(self) -> None:
         """Keep nothing but the data, and the traces that follow from it alone."""
@@ -220,6 +223,10 @@ class Learning:
         with self.meter("unlearn"):
             return step.phase.offer(self._turn(step, payloads, [], {}, accounts)) if self.has_weights else {}
 
+    def classes_to_keep(self) -> np.ndarray:
+        """Those of its samples. A replay follows what the run decided, and needs no data for that."""
+        return np.zeros(0, np.int64) if self._replays else np.unique(self.trainer.data.labels)
+
     def _seed_torch(self, purpose: str, step: int) -> None:
         """Layers such as dropout draw from PyTorch's own generator."""
         self._generator().manual_seed(self._torch_seed(purpose, step))
@@ -295,15 +302,15 @@ class Learning:
         """Note for the receipt what this client holds at the end of a request."""
         assert step.attempt
         job = step.attempt.job
-        lost = caveats(self.experiment, job, step.stayers) if self.id == lowest(step.stayers) else []
+        notes = [REPLACED.format(job.replaces)] if job.replaces and self.id == lowest(step.stayers) else []
         if self.traces.withheld and self.id in step.stayers:
-            lost.append(
+            notes.append(
                 f"{self.experiment.name_of(self.id)} has used up its privacy budget, so all its rows were left out"
             )
         model, processor = self.weights_digest(), describe_processor(self.trainer.device)
         for account in accounts:
             account.model_sha256, account.computed_on, account.finished = model, processor, time.time()
-            account.caveats = lost
+            account.caveats = notes
 
     def weights_digest(self) -> str:
         return self.household.snapshots.digest_of(self._weights())

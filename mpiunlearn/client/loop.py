@@ -135,7 +135,7 @@ def _crash_if_scripted(client: Client, step: Step, life: int) -> Loop[bool]:
 
 
 def _work(client: Client, step: Step) -> Loop[bool]:
-    """This tick's local work. False if news of a crash cut it short."""
+    """This tick's local work. False if news cut it short."""
     if step.attempt:
         return (yield from serve(client, step))
     if step.kind == "train":

@@ -11,6 +11,9 @@ from mpiunlearn.protocol.messages import Buffer
 from mpiunlearn.protocol.peer import Mode, Peer
 from mpiunlearn.protocol.timeline import Step
 
+HELD = "classes held"
+"""Under this name, beside the gathered traces, each stayer lists its classes."""
+
 
 def until(peer: Peer, ready: Callable[[], bool], seconds: float | None = None, mode: Mode = Mode.ACTIVE) -> Loop[bool]:
     """Wait while the peer is in `mode`, and say whether it became `ready`."""
@@ -19,9 +22,13 @@ def until(peer: Peer, ready: Callable[[], bool], seconds: float | None = None, m
 
 
 def serve(client: Client, step: Step) -> Loop[bool]:
-    """False if news of a crash cut this tick short."""
+    """False if news cut this tick short."""
     assert step.attempt and step.phase
     peer, phase = client.peer, step.phase
+    if client.view.tick == step.attempt.start:
+        # A receipt lists only what went into the attempt that succeeds.
+        for account in client.accounts_of(step):
+            account.sketch_sha256, account.sums_sha256 = None, {}
     yield Publish(urgent=step.index == 0)
     yield from until(peer, lambda: peer.has_announcements(step) or peer.is_void(step))
     if not peer.has_announcements(step) or (phase.combine == "adopt" and len(step.actors) != 1):
@@ -34,11 +41,19 @@ def serve(client: Client, step: Step) -> Loop[bool]:
         return False
     gathers = phase.gather and client.id in step.actors
     pool = [under(str(giver), collected) for giver in sorted(_givers(client, step))] if gathers else []
+    if gathers and phase.every_class and _lacks_a_class(pool, under(HELD, collected)):
+        peer.decline()
+        return False
     total = collected if phase.sum else {}
     yield Compute(
         partial(client.learning.unlearn, step, _payloads(client, step), pool, total, client.accounts_of(step))
     )
     return (yield from _spread(client, step)) if phase.combine == "adopt" else True
+
+
+def _lacks_a_class(pool: list[Arrays], held: Arrays) -> bool:
+    gathered = {label for samples in pool for label in samples["y"].tolist()}
+    return any(not gathered.issuperset(classes.tolist()) for classes in held.values())
 
 
 def _payloads(client: Client, step: Step) -> dict[str, bytes]:
@@ -116,7 +131,10 @@ def _contribution(client: Client, step: Step, name: str) -> Arrays:
             account.sums_sha256[name] = trace_digest(trace)
         else:
             account.sketch_sha256 = trace_digest(trace)
-    return trace if step.phase.sum else nest(str(client.id), trace)
+    if step.phase.sum:
+        return trace
+    held = {str(client.id): client.learning.classes_to_keep()} if step.phase.every_class else {}
+    return nest(str(client.id), trace) | nest(HELD, held)
 
 
 def _merge(held: Arrays, parcel: Buffer, sums: bool) -> None:

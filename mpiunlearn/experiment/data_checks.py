@@ -1,14 +1,11 @@
 """What can be found wrong with the data, and with what events ask of it, from its description alone."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.names import listed
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.methods.registry import able_to_forget
-from mpiunlearn.protocol.plan import ALL_CLIENTS, Job, Request
 
 
 def check_data(experiment: Experiment) -> list[str]:
@@ -28,39 +25,32 @@ def check_data(experiment: Experiment) -> list[str]:
         warnings.append(f"clients without samples only relay: {listed(empty)}")
     if untested := [experiment.name_of(client) for client, size in enumerate(data.held_out or ()) if not size]:
         warnings.append(f"these clients have too few rows to hold any out, so are not measured: {listed(untested)}")
-    return warnings + _check_sketches(experiment) + _check_backdoor(experiment, sizes) + _check_script(experiment)
+    return warnings + _check_backdoor(experiment, sizes)
 
 
 def _knows_all(experiment: Experiment) -> bool:
     return all(map(experiment.description.knows, range(experiment.clients)))
 
 
-def rare_classes(experiment: Experiment, stayers: Iterable[int], requests: Iterable[Request] = ()) -> list[str]:
-    """A sentence on the classes that the stayers have, but too thinly for any sketch; none if there are none."""
-    data, smallest = experiment.description, experiment.config.traces.sketch.smallest_cluster
-    most = _counts(experiment, requests)[list(stayers)].max(axis=0, initial=0)
-    rare = [name for name, count in zip(data.classes, most, strict=True) if 0 < count < smallest]
-    lost = (
-        f"no client has {smallest} samples of these classes, so no sketch holds them: {listed(rare)}; the method"
-        " retrain would keep them, as may a lower traces.sketch.smallest_cluster"
-    )
-    return [lost] if rare else []
-
-
-def caveats(experiment: Experiment, job: Job, stayers: Iterable[int]) -> list[str]:
-    """What a receipt must say that the job has cost the stayers."""
-    from_sketches = any(phase.gather == "sketch" for phase in job.phases) and all(
-        map(experiment.description.knows, stayers)
-    )
-    return rare_classes(experiment, stayers, [r for r in job.requests if not r.departs]) if from_sketches else []
-
-
-def _counts(experiment: Experiment, requests: Iterable[Request]) -> np.ndarray:
-    """The class counts at the start, less the classes that are forgotten."""
-    counts = np.array(experiment.description.class_counts)
-    for request in requests:
-        counts[slice(None) if request.client == ALL_CLIENTS else request.client, experiment.classes_of(request)] = 0
-    return counts
+def _refuse_classes_without_outputs(experiment: Experiment) -> None:
+    """An exact request leaves outputs only for the classes of those who are there, so nobody may bring another."""
+    data, script = experiment.description, experiment.script
+    if "data.classes" not in data.from_clients or not experiment.policy.method.exact or experiment.policy.method.final:
+        return
+    held = np.array(data.class_counts) > 0
+    present = set(range(experiment.clients)) - script.latecomers
+    outputs, public = np.ones(len(data.classes), bool), np.isin(data.classes, data.public_classes)
+    for event in script.events:
+        if event.action not in ("join", "rejoin"):
+            present -= set() if event.action == "forget" else {event.client}
+            outputs = public | held[sorted(present)].any(axis=0)
+            continue
+        present.add(event.client)
+        if lost := np.array(data.classes)[held[event.client] & ~outputs].tolist():
+            raise InputError(
+                f"events.{event.serial}: client {experiment.name_of(event.client)} brings the class {listed(lost)},"
+                " for which an earlier request leaves the model no output; list all classes under data.classes"
+            )
 
 
 def _check_backdoor(experiment: Experiment, sizes: list[int]) -> list[str]:
@@ -103,17 +93,6 @@ def _ignored(experiment: Experiment) -> list[str]:
     return [warning for warning, applies in cases.items() if applies]
 
 
-def _check_sketches(experiment: Experiment) -> list[str]:
-    if "sketch" not in experiment.policy.method.traces:
-        return []
-    smallest = experiment.config.traces.sketch.smallest_cluster
-    if np.max(experiment.description.class_counts) < smallest:
-        raise InputError(
-            f"traces.sketch.smallest_cluster: no client has {smallest} samples of a class, so all sketches are empty"
-        )
-    return rare_classes(experiment, range(experiment.clients))
-
-
 def _raw_samples(experiment: Experiment) -> list[str]:
     """The settings under which a client's own samples reach others."""
     config, policy = experiment.config, experiment.policy
@@ -136,47 +115,6 @@ def _raw_samples(experiment: Experiment) -> list[str]:
         ),
     }
     return [warning for warning, applies in cases.items() if applies]
-
-
-def _check_script(experiment: Experiment) -> list[str]:
-    """What the scripted requests would leave in the model, or take out of it, each said once."""
-    method = experiment.policy.method
-    present = set(range(experiment.clients)) - experiment.script.latecomers
-    forgets: list[Request] = []
-    said, warnings = set(rare_classes(experiment, present)), []
-    for event in experiment.script.events:
-        if event.action == "forget":
-            forgets.append(Request("forget", event.client, event.serial))
-        elif event.action in ("join", "rejoin"):
-            present.add(event.client)
-            continue
-        else:
-            present.discard(event.client)
-        rare = rare_classes(experiment, present, forgets) if "sketch" in method.traces else []
-        warnings += [f"after events.{event.serial}, {why}" for why in rare if why not in said]
-        said |= set(rare)
-    return warnings
-
-
-def _refuse_classes_without_outputs(experiment: Experiment) -> None:
-    """An exact request leaves outputs only for the classes of those who are there, so nobody may bring another."""
-    data, script = experiment.description, experiment.script
-    if "data.classes" not in data.from_clients or not experiment.policy.method.exact or experiment.policy.method.final:
-        return
-    held = np.array(data.class_counts) > 0
-    present = set(range(experiment.clients)) - script.latecomers
-    outputs, public = np.ones(len(data.classes), bool), np.isin(data.classes, data.public_classes)
-    for event in script.events:
-        if event.action not in ("join", "rejoin"):
-            present -= set() if event.action == "forget" else {event.client}
-            outputs = public | held[sorted(present)].any(axis=0)
-            continue
-        present.add(event.client)
-        if lost := np.array(data.classes)[held[event.client] & ~outputs].tolist():
-            raise InputError(
-                f"events.{event.serial}: client {experiment.name_of(event.client)} brings the class {listed(lost)},"
-                " for which an earlier request leaves the model no output; list all classes under data.classes"
-            )
 
 
 def _check_requests(experiment: Experiment, sizes: list[int]) -> None:

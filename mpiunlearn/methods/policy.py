@@ -58,6 +58,10 @@ class UnlearningSettings(MethodChoice):
         return canonical(given, [None])
 
 
+LAST_RESORT = MethodChoice(method="retrain")
+"""It serves any request exactly, from nothing but the stayers' data."""
+
+
 class Policy:
     def __init__(
         self,
@@ -95,9 +99,14 @@ class Policy:
         return self._job(self.method, self.settings.method, [], 0)
 
     def method_of(self, job: Job) -> Method | None:
+        if job.replaces:
+            return LAST_RESORT.build()
         return self.fallback if job.fallback else self.method
 
-    def plan(self, requests: Sequence[Request], rounds: int) -> list[Job]:
+    def plan(self, requests: Sequence[Request], rounds: int, declined: Job | None = None) -> list[Job]:
+        if declined:
+            job = self._job(LAST_RESORT.build(), LAST_RESORT.method, list(requests), rounds)
+            return [replace(job, fallback=True, replaces=declined.method)]
         main = [r for r in requests if _can_serve(self.method, r)]
         spare = [r for r in requests if r not in main and self.fallback and _can_serve(self.fallback, r)]
         unserved = tuple(r for r in requests if r not in main + spare)

@@ -1,13 +1,13 @@
 """Exact unlearning: train a fresh model on the stayers' sketches.
 
 A sketch depends on its owner's data and seed alone, so nothing of the leaver can reach the result.
+A class that is too rare for any sketch would be lost, so the stayers then retrain on their data instead.
 """
 
 from itertools import islice
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from mpiunlearn.common.errors import RunError
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.common.settings import Momentum, Settings
 from mpiunlearn.learning.adamw import AdamW
@@ -52,15 +52,14 @@ class Rebuild(Method):
 
     def phases(self, situation: Situation) -> list[Phase]:
         return [
-            Phase("rebuild", 1, self.build, actors="builder", combine="adopt", restart=True, gather="sketch"),
+            Phase("rebuild", 1, self.build, "builder", "adopt", restart=True, gather="sketch", every_class=True),
             Phase("refinement", self.options.refine_rounds, self.refine),
         ]
 
     def build(self, turn: Turn) -> None:
         pool = turn.samples(turn.pool)
-        if not len(pool):
-            raise RunError("the stayers' sketches are all empty; lower traces.sketch.smallest_cluster, or use retrain")
-        fit(turn.client, pool, self.options)
+        if len(pool):
+            fit(turn.client, pool, self.options)
 
     def refine(self, turn: Turn) -> None:
         train = turn.client.train

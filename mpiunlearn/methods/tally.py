@@ -5,6 +5,7 @@ The head is that of linear discriminant analysis: one mean for each class, and o
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -35,7 +36,8 @@ class Tally(Method):
 
     class Options(Settings):
         body: Literal["initial", "rebuilt"] = "initial"
-        """The layers under the head: as they were before any training, or first `rebuilt` from the sketches."""
+        """The layers under the head: as they were before any training, or first `rebuilt` from the sketches.
+        If those are all empty, it stays as it was."""
         rebuild: Rebuild.Options | None = None
         """How `body: rebuilt` trains them: the options of the method `rebuild`, by default its own."""
         shrinkage: float | None = Field(default=None, ge=1e-6, le=1e6)
@@ -50,6 +52,8 @@ class Tally(Method):
     def phases(self, situation: Situation) -> list[Phase]:
         rebuild = Rebuild(self.options.rebuild or Rebuild.Options())
         body = rebuild.phases(situation) if self.options.body == "rebuilt" else []
+        # The head learns every class from the tallies, whatever the sketches hold.
+        body = [replace(phase, every_class=False) for phase in body]
         name = str(self.traces[-1])
         return [*body, Phase("solve", 1, self.solve, "builder", "adopt", restart=not body, sum=name, check=self.check)]
 

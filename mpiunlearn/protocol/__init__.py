@@ -8,4 +8,5 @@ the frames moves at least a hop a tick. What the rest follows from:
 3. A notice changes what clients compute only from its `start` on.
 4. Whoever hears a notice too late for that start reissues it with a later one.
 5. A request that was under way when a notice arose is served again, together with it.
+6. The timeline never reads data. A builder that finds it unfit for the method says so in a notice.
 """

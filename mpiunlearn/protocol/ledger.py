@@ -9,10 +9,10 @@ NO_TRACE = -1
 
 @dataclass(frozen=True)
 class Notice:
-    """News of a `leave`, `crash`, `forget` or `stop`.
+    """News of a `leave`, `crash`, `forget` or `stop`, or that the builder has `declined` an attempt.
 
-    `serial` is the client's incarnation, or a `forget` event's place in the script. `start` is the
-    tick at which all act on it; a scripted event has none, since the script says when.
+    `serial` is the client's incarnation, a `forget` event's place in the script, or the tick that was declined.
+    `start` is the tick at which all act on it; a scripted event has none, since the script says when.
     `stamp` is the tick at which the traces in `payload` were taken.
     """
 

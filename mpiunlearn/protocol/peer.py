@@ -156,6 +156,14 @@ class Peer:
         if mine and takes_part and not view.ledger.get(key):
             self._learn(Notice(*key, view.tick, view.start_after(view.tick)))
 
+    def decline(self) -> None:
+        """Spoil the present attempt, so that its requests are served in another way.
+
+        All are waiting for the builder's model, so they hear of this in time to start in the next tick.
+        """
+        tick = self.view.tick
+        self._learn(Notice("declined", ALL_CLIENTS, tick, tick, tick + 1))
+
     def fall_silent(self) -> None:
         if self.mode is Mode.ACTIVE:
             self.mode, self._silent_since = Mode.SILENT, self._now

@@ -73,6 +73,9 @@ class Phase:
     offer: Callable[[Any], dict[str, Any]] | None = field(default=None, compare=False)
     """A function of a `Turn` that gives named arrays, which are gathered or summed in place of a stored trace. Each
     stayer, and the leaver if `everyone` acts, computes its part afresh in each round."""
+    every_class: bool = False
+    """For a phase that gathers sketches: if a stayer holds a class that is in none of them, `step` does not run,
+    and `retrain` serves the request instead."""
 
     @property
     def needs_leaver(self) -> bool:
@@ -86,6 +89,7 @@ class Job:
     `proof` says how `verify` can show the result to be exact: by a `replay` from the restart, or by the
     `isolation` of clients that never mixed. `not_exact` says why a method that aims at it has none.
     A `final` job's model is not trained further: later rounds rest, and the job runs again when a client arrives.
+    A job that `replaces` one which the builder declined names that job's method.
     """
 
     method: str | None
@@ -97,6 +101,7 @@ class Job:
     proof: Literal["replay", "isolation"] | None = None
     not_exact: str | None = None
     final: bool = False
+    replaces: str | None = None
 
     @cached_property
     def length(self) -> int:
@@ -107,5 +112,5 @@ class Job:
         return any(phase.needs_leaver for phase in self.phases)
 
 
-# Takes the requests that are due and the training rounds so far.
-Planner = Callable[[Sequence[Request], int], list[Job]]
+# Takes the requests that are due, the training rounds so far, and the job for them that was declined, if any.
+Planner = Callable[[Sequence[Request], int, Job | None], list[Job]]

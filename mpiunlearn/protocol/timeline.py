@@ -119,6 +119,7 @@ class Timeline:
         self._waiting = notices
         self._last_start = max((n.start or 0 for n in self._waiting), default=0)
         self._crashes = [n for n in self._waiting if n.kind == "crash"]
+        self._declines = [n for n in self._waiting if n.kind == "declined"]
         self._events = [event for event in script.events if event.action in ("leave", "forget")]
         self._returns = [event for event in script.events if event.action in ("join", "rejoin")]
         self._returned: dict[int, list[int]] = {}
@@ -251,7 +252,7 @@ class Timeline:
         self._waiting = [n for n in self._waiting if n not in notices]
         self._events = [e for e in self._events if e not in events]
         due = [Request(e.action, e.client, e.serial if e.action == "forget" else e.life) for e in events]
-        due += [Request(n.kind, n.client, n.serial, traced=self._is_traced(n)) for n in notices]
+        due += [Request(n.kind, n.client, n.serial, traced=self._is_traced(n)) for n in notices if n.kind != "declined"]
         due = [r for r in due if r.cause != "leave" or (r.client, r.serial) not in self._gone]
         if notices:
             due, self._carried = due + self._carried, []
@@ -278,8 +279,20 @@ class Timeline:
             return request.cause == "leave" and (request.client, request.serial) not in self._gone
         return request.client == ALL_CLIENTS or (request.client, self.life(request.client, self.end)) not in self._gone
 
+    def _declined(self, requests: list[Request]) -> Job | None:
+        """The job that the builder has declined for just these requests.
+
+        With one more request it tries again, since what it saw then included data that must now go.
+        """
+        ticks = [n.tick for n in self._declines if n.start is not None and n.start <= self.end]
+        keys = {request.key for request in requests}
+        for attempt in (self.at(tick).attempt for tick in ticks):
+            if attempt and {request.key for request in attempt.batch} == keys:
+                return attempt.job
+        return None
+
     def _serve(self, requests: list[Request]) -> None:
-        jobs = self._script.planner(requests, self._round)
+        jobs = self._script.planner(requests, self._round, self._declined(requests))
         first, end = self.end, self.end + sum(job.length for job in jobs)
         again = self._spoiled_until(end)
         if again is not None:

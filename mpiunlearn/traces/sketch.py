@@ -37,7 +37,8 @@ class SketchSettings(Settings):
     start: Literal["centroids", "noise", "real"] = "centroids"
     """What a sketch starts from. `real` sends near-copies of raw samples, and is meant as a control."""
     smallest_cluster: int = Field(default=5, ge=2)
-    """The fewest samples that a centroid may average. Smaller classes are left out."""
+    """The fewest samples that a centroid may average. A smaller class is left out of the sketch, and if that leaves
+    it in none, `rebuild` gives way to `retrain`."""
     steps: NonNegativeInt = 50
     """Steps in which the sketch is moved to match the real samples' features."""
     lr: PositiveFloat = 1.0

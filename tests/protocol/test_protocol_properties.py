@@ -5,7 +5,7 @@ import random
 
 import networkx as nx
 import pytest
-from simulation import PHASES, Network, served
+from simulation import PHASES, RARE, Network, served
 
 from mpiunlearn.experiment.events import EventSettings, script_events
 from mpiunlearn.protocol.peer import Mode
@@ -61,11 +61,13 @@ def test_every_survivor_serves_every_request(first):
                 continue
             present = (a for a in final if all(client.id in timeline.at(t).stayers for t in (a.start, a.end - 1)))
             assert {r.key for attempt in present for r in attempt.job.requests} <= served(client), seed
-            if style in ("builder", "sum", "solve", "restart"):
+            if style in ("builder", "choosy", "sum", "solve", "restart"):
                 missed = {request.client for request in timeline.missed}
-                assert client.learning.model <= members | missed, seed
+                assert client.learning.reached <= members | missed, seed
             if style == "solve" and (timeline.attempts or client.rules.script.training):
-                assert client.learning.model >= members, seed
+                assert client.learning.reached >= members, seed
+        for attempt in final if style == "choosy" else ():
+            assert attempt.job.replaces or not RARE & timeline.at(attempt.start).stayers, seed
         gone = {request.client for attempt in final for request in attempt.job.requests if request.departs}
         for client in network.clients.values():
             died_at_work = (
@@ -89,6 +91,14 @@ def test_a_leave_floods_each_edge_at_most_twice(style):
     assert {client.view.timeline.attempts[0].start for client in network.clients.values()} == {3}
 
 
+@pytest.mark.parametrize(("leaver", "attempts"), [(1, [(3, "choosy")]), (0, [(3, "choosy"), (5, "restart")])])
+def test_a_declined_request_is_served_from_the_next_tick_on(leaver, attempts):
+    script = script_events([EventSettings(round=3, client=leaver)], 5, 6)
+    network = Network(nx.cycle_graph(5), 6, script, "choosy", random.Random(0)).play()
+    for stayer in (2, 3, 4):
+        assert [(a.start, a.job.method) for a in network.clients[stayer].view.timeline.attempts] == attempts
+
+
 def test_on_arrival_starts_a_hop_a_round():
     script = script_events([EventSettings(round=4, client=0, action="crash")], 5, 20)
     network = Network(nx.path_graph(5), 20, script, "gossip", random.Random(0), on_arrival=True).play()
@@ -99,4 +109,4 @@ def test_on_arrival_starts_a_hop_a_round():
 def test_a_client_joins_though_the_hub_dies_as_it_arrives():
     events = [EventSettings(round=1, client=2, action="join"), EventSettings(round=1, client=0, action="crash")]
     network = Network(nx.star_graph(3), 4, script_events(events, 4, 4), "gossip", random.Random(0), hubs=True).play()
-    assert [2 in network.clients[client].learning.model for client in (1, 2, 3)] == [True] * 3
+    assert [2 in network.clients[client].learning.reached for client in (1, 2, 3)] == [True] * 3
