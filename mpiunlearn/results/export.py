@@ -20,7 +20,7 @@ from mpiunlearn.learning.models.trainable import merge_adapters
 from mpiunlearn.results.predictor import READING_KEYS
 from mpiunlearn.results.run import Run
 from mpiunlearn.results.targets import checked_target, drafting, inputs_of, write_file
-from mpiunlearn.results.unserved import refuse_unserved
+from mpiunlearn.results.unserved import all_served
 from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder
 from mpiunlearn.store.status import read_status
 from mpiunlearn.store.stored import last_tick, stored_encoding, stored_experiment
@@ -28,7 +28,12 @@ from mpiunlearn.store.stored import last_tick, stored_encoding, stored_experimen
 
 def export_model(folder: RunFolder, client: int | None, target: Path) -> list[str]:
     """Write the model, and return warnings. A pretrained one becomes a folder, unless `target` is a .safetensors."""
-    warnings = refuse_unserved(folder, client)
+    with all_served(folder, client) as warnings:
+        _export(folder, client, target)
+    return warnings
+
+
+def _export(folder: RunFolder, client: int | None, target: Path) -> None:
     experiment = stored_experiment(folder)
     model = experiment.config.model
     as_folder = bool(model.pretrained) and target.suffix != ".safetensors"
@@ -45,7 +50,6 @@ def export_model(folder: RunFolder, client: int | None, target: Path) -> list[st
         _write_folder(module, facts, target)
     else:
         _write_file(module, facts, target)
-    return warnings
 
 
 def _facts(experiment: Experiment, folder: RunFolder, tick: int) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from mpiunlearn.learning.models.settings import ModelSettings
 from mpiunlearn.learning.trainer import CPU, Trainer
 from mpiunlearn.learning.training import TrainSettings
 from mpiunlearn.results.predictor import READING_KEYS, Predictor
-from mpiunlearn.results.unserved import refuse_unserved
+from mpiunlearn.results.unserved import all_served
 from mpiunlearn.store.checkpoints import clients_at
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.migrations.exports import upgraded_facts
@@ -45,16 +45,18 @@ def _from_run(folder: RunFolder, client: int | str | None) -> Predictor:
     experiment = stored_experiment(folder, initial_weights=False)
     if client is not None:
         client = client_number(experiment.names, experiment.clients, client, "--client")
-    for warning in refuse_unserved(folder, client):
-        warnings.warn(warning, stacklevel=4)
     if client is None and not experiment.policy.method.learner.averages:
         raise InputError(
             f"under {experiment.config.unlearning.method} the clients' models have no average;"
             " name a client with --client, or client="
         )
-    tick = last_tick(folder)
-    learner = stored_learner(experiment, folder, tick, clients_at(folder, tick) if client is None else [client])
-    encoding, reading = stored_encoding(experiment, folder, tick), experiment.config.data
+    with all_served(folder, client) as doubts:
+        tick = last_tick(folder)
+        learner = stored_learner(experiment, folder, tick, clients_at(folder, tick) if client is None else [client])
+        encoding = stored_encoding(experiment, folder, tick)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=4)
+    reading = experiment.config.data
     if type(learner) is Learner:
         return _with_module(learner.client.whole_model(), encoding, reading)
 

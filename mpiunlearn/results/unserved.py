@@ -1,21 +1,34 @@
 """No model leaves a run that still has to forget something."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from mpiunlearn.common.errors import InputError
+from mpiunlearn.store.checkpoints import latest_whole
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import RequestStatus, Status
-from mpiunlearn.store.status import read_status
+from mpiunlearn.store.requests import on_record
+from mpiunlearn.store.status import is_live, read_status
+from mpiunlearn.store.turns import turn
 
 
-def refuse_unserved(folder: RunFolder, client: int | None) -> list[str]:
+@contextmanager
+def all_served(folder: RunFolder, client: int | None) -> Iterator[list[str]]:
     """Raise InputError if this client's model, or the average one, has a request left to serve.
 
-    Returns a warning for each client that crashed and was not unlearned. Nobody has asked to forget those.
+    No other command works on the run meanwhile. Yields a warning for each client that crashed and was not
+    unlearned, since nobody has asked to forget those.
     """
+    _refuse_unserved(folder, client)  # at once, rather than after waiting for the command that serves it
+    with turn(folder):
+        yield _refuse_unserved(folder, client)
+
+
+def _refuse_unserved(folder: RunFolder, client: int | None) -> list[str]:
     status, warnings = read_status(folder), []
     for request in status.requests:
-        if request.outcome == "served" or _lies_ahead(request, status):
+        if request.outcome == "served" or _lies_ahead(folder, status, request):
             continue
         if request.outcome == "unserved" and client in request.served_by:
             continue
@@ -28,15 +41,16 @@ def refuse_unserved(folder: RunFolder, client: int | None) -> list[str]:
     return warnings
 
 
-def _lies_ahead(request: RequestStatus, status: Status) -> bool:
+def _lies_ahead(folder: RunFolder, status: Status, request: RequestStatus) -> bool:
     """Whether it is an event of the config that the run has not come to."""
     if not request.scripted or status.state == "finished":
         return False
-    return request.first_tick is None or request.first_tick >= status.tick
+    reached = max(status.tick, latest_whole(folder) or 0)  # a launch's clients may have said nothing yet
+    return request.first_tick is None or request.first_tick >= reached
 
 
 def _advice(folder: RunFolder, status: Status, request: RequestStatus) -> str:
-    if status.state == "running":
+    if is_live(folder, status):
         watch = shlex.join(["mpiunlearn", "status", str(folder.path)])
         return f"The run is live, so wait until this shows the request as served: {watch}"
     if request.outcome == "unserved" and request.id not in status.not_begun:
@@ -47,12 +61,16 @@ def _advice(folder: RunFolder, status: Status, request: RequestStatus) -> str:
 
 
 def _serving_command(folder: RunFolder, request: RequestStatus) -> list[str]:
-    if request.scripted or request.cause == "crash" or request.ids:
-        # A resume serves whatever is on record, and needs no list of ids.
+    """The `forget` that asked for a whole client or for classes. Anything else is served by a resume."""
+    asked = next((each for each in on_record(folder) if each.name == request.id), None)
+    classes = asked.event["classes"] if asked and asked.event else []
+    if asked is None or not (asked.cause == "leave" or classes):
         return ["mpiunlearn", "run", str(folder.config_file), "--out", str(folder.path)]
     words = ["mpiunlearn", "forget", str(folder.path)]
     if request.client is not None:
         words += ["--client", request.client_name or str(request.client)]
-    for name in request.classes or ():
+    for name in classes:
         words += ["--class", str(name)]
+    if asked.purge is False:
+        words.append("--no-purge")
     return words

@@ -10,6 +10,7 @@ from results.stewards import contents, forget, ids_file
 from safetensors.torch import load_file, save_file
 from support import command, leave
 
+from mpiunlearn import RunError
 from mpiunlearn.launch.runner import run_in_process
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
@@ -21,22 +22,33 @@ def export(run, target, code=0):
     return outcome.output
 
 
-def ask_in_vain(run, monkeypatch, *words):
-    with monkeypatch.context() as patch:
-        patch.setattr("mpiunlearn.launch.runner.run_in_process", lambda *_: None)
-        forget(run, *words, code=1)
+def fail(*_):
+    raise RunError("the node went down")
 
 
-@pytest.mark.parametrize("what", ["client", "class", "ids"])
-def test_an_unserved_request_is_refused_with_the_command_that_serves_it(clinics, monkeypatch, tmp_path, what):
+@pytest.mark.parametrize(
+    ("what", "purge", "broken"),
+    [
+        ("client", "--no-purge", "launch.runner.run_in_process"),
+        ("class", "--purge", "launch.runner.run_in_process"),
+        ("ids", "--purge", "launch.runner.run_in_process"),
+        ("ids", "--purge", "store.settling.write_receipts"),
+    ],
+)
+def test_an_unserved_request_is_refused_with_the_command_that_serves_it(
+    clinics, monkeypatch, tmp_path, what, purge, broken
+):
     run, target = clinics("it's here", {"unlearning.method": "retrain"}), tmp_path / "model.safetensors"
-    ask_in_vain(
-        run, monkeypatch, f"--{what}", {"client": "east", "class": "no", "ids": ids_file(run, "east-001")}[what]
-    )
+    named = {"client": ["east"], "class": ["no", "--client", "east"], "ids": [ids_file(run, "east-001")]}
+    with monkeypatch.context() as patch:
+        patch.setattr(f"mpiunlearn.{broken}", fail)
+        forget(run, f"--{what}", *named[what], purge, code=1)
+    asked = run.requests.id.tolist()
     refusal = export(run, target, code=2)
     assert "has not forgotten" in refusal and not target.exists()
     command(*shlex.split(refusal.partition("run: mpiunlearn")[2]))
-    assert run.requests.outcome.tolist() == ["served"]
+    served = [(each["id"], each["outcome"], each["purged"]) for each in run.status["requests"]]
+    assert served == [(*asked, "served", purge == "--purge")]
     export(run, target)
 
 
