@@ -1,6 +1,7 @@
 """What training changes in a module besides the weights that are sent, such as BatchNorm's count of batches."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class Leftovers:
         self._initial = {name: _array(getattr(*place)) for name, place in self._places.items()}
 
     def _current(self) -> Iterator[tuple[str, Any]]:
-        """A module that assigns to a buffer takes it out of the weights."""
+        """A buffer that the module has replaced by one of another size is no longer among the weights."""
         values = ((name, getattr(*place, None)) for name, place in self._places.items())
         return ((name, v) for name, v in values if isinstance(v, Tensor | int | float) and id(v) not in self._sent)
 
@@ -37,11 +38,27 @@ class Leftovers:
     def load(self, state: Arrays) -> None:
         for name, array in ({name: self._initial[name] for name in self.state()} | state).items():
             old = getattr(*self._places[name])
-            if isinstance(old, Tensor):
+            if id(old) in self._sent and old.numel() == array.size:
+                old.copy_(torch.tensor(array).view_as(old))
+            elif isinstance(old, Tensor):
                 shape = old.shape if old.numel() == array.size else array.shape
                 setattr(*self._places[name], torch.tensor(array, device=old.device).view(shape))
             else:
                 setattr(*self._places[name], array.item())
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """In this block the module works on copies, and afterwards it has the originals again."""
+        originals = [(place, getattr(*place, None)) for place in self._places.values()]
+        for place, value in originals:
+            if isinstance(value, Tensor) and id(value) not in self._sent and not isinstance(value, nn.Parameter):
+                setattr(*place, value.clone())
+        try:
+            yield
+        finally:
+            for place, value in originals:
+                if getattr(*place, None) is not value:
+                    setattr(*place, value)
 
 
 def _places(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:

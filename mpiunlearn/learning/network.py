@@ -1,7 +1,7 @@
 """A module whose weights are one flat vector, which is what clients send, mix and store."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch.nn import functional as F
 
 from mpiunlearn.learning.leftovers import Leftovers
 from mpiunlearn.learning.models.head import logits_in
+from mpiunlearn.learning.models.plain import is_plain
+from mpiunlearn.learning.views import Views
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 Layout = list[tuple[str, tuple[int, ...]]]
@@ -68,6 +70,10 @@ class Network:
         self.parameters = self.weights[: sum(tensor.numel() for tensor in self.trainable)]
         """All that trains, as one flat tensor. Change it in place."""
         self.leftovers = Leftovers(module, [tensor for _, tensor in tensors], whole=not self.partly)
+        # A plain module changes nothing in itself, so it is spared the checks.
+        self._plain = is_plain(module)
+        self._views = Views(module, [] if self._plain else [tensor for _, tensor in tensors])
+        self._recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
         norms = (layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm))
         self.couples_samples = any(layer not in self._resting for layer in norms)
         self._set_mode(True)
@@ -90,6 +96,7 @@ class Network:
 
     def place_of(self, tensor: Tensor) -> slice | None:
         """Where one of the module's tensors lies in `weights`; None if it is frozen."""
+        self._views.drop_changes()
         if tensor.untyped_storage().data_ptr() != self.weights.untyped_storage().data_ptr():
             return None
         return slice(tensor.storage_offset(), tensor.storage_offset() + tensor.numel())
@@ -111,33 +118,71 @@ class Network:
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext()
 
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Undo whatever passes in this block do to the module, so that evaluation has no effect on training."""
+        if self._plain:
+            yield
+            return
+        before = self.weights.clone()
+        try:
+            with self.leftovers.unchanged():
+                yield
+        finally:
+            self._views.drop_changes()
+            self.weights.copy_(before)
+
     def forward(self, x: Tensor, training: bool) -> Tensor:
         # BatchNorm cannot take statistics from a single sample.
         training = training and not (self.couples_samples and len(x) == 1)
         if self.module.training != training:
             self._set_mode(training)
-        with self.precision():
+        self._views.drop_changes()
+        # cuDNN's RNNs have no derivative in evaluation mode, and no second one at all. PyTorch's own have both.
+        needs_own_rnn = torch.is_grad_enabled() and any(not layer.training for layer in self._recurrent)
+        with self.precision(), _without_cudnn() if needs_own_rnn else nullcontext():
             # A copy, since some models change their input in place.
             return logits_in(self.module(x.clone())).float()
+
+    def backward(self, value: Tensor, tensors: list[Tensor], create_graph: bool = False) -> list[Tensor | None]:
+        """The gradient of a value from the last `forward` for these of `trainable`; None where it has none."""
+        replaced = [(old, new) for old, new in self._views.replacements() if id(old) in map(id, tensors)]
+        inputs = [*tensors, *(new for _, new in replaced)]
+        found = torch.autograd.grad(value, inputs, create_graph=create_graph, allow_unused=True)
+        parts: dict[int, Tensor | None] = dict(zip(map(id, inputs), found, strict=True))
+        for old, new in replaced:
+            # The pass may have used the old parameter, the new one, or both.
+            used = [part for part in (parts[id(old)], parts[id(new)]) if part is not None]
+            parts[id(old)] = torch.stack(used).sum(0) if used else None
+        return [parts[id(tensor)] for tensor in tensors]
 
     def gradient(
         self, x: Tensor, target: Tensor, loss: Loss = F.cross_entropy, training: bool = True
     ) -> tuple[Tensor, Tensor]:
-        """The mean loss over the batch, and its flat gradient for `parameters`."""
+        """The mean loss over the batch, and its flat gradient for `parameters`.
+
+        In training, what the module assigns to its own weights, as under a max-norm constraint, is kept.
+        """
         self.samples_processed += len(x)
+        with nullcontext() if training else self.unchanged():
+            return self._gradient(x, target, loss, training)
+
+    def _gradient(self, x: Tensor, target: Tensor, loss: Loss, training: bool) -> tuple[Tensor, Tensor]:
         chunks = 1 if self.couples_samples or not self.chunk else -(-len(x) // self.chunk)
         if chunks == 1:
             value = loss(self.forward(x, training), target)
-            parts = torch.autograd.grad(value, self.trainable, materialize_grads=True)
-            return value.detach(), torch.cat([part.to_dense().reshape(-1) for part in parts])
+            pairs = zip(self.trainable, self.backward(value, self.trainable), strict=True)
+            parts = [torch.zeros_like(tensor) if part is None else part.to_dense() for tensor, part in pairs]
+            self._views.keep_changes()
+            return value.detach(), torch.cat([part.reshape(-1) for part in parts])
         total, flat = self.weights.new_zeros(()), torch.zeros_like(self.parameters)
         views = self.split(flat)
         for inputs, targets in zip(x.tensor_split(chunks), target.tensor_split(chunks), strict=True):
             value = loss(self.forward(inputs, training), targets) * (len(inputs) / len(x))
-            parts = torch.autograd.grad(value, self.trainable, allow_unused=True)
-            for view, part in zip(views, parts, strict=True):
+            for view, part in zip(views, self.backward(value, self.trainable), strict=True):
                 if part is not None:
                     view += part
+            self._views.keep_changes()
             total += value.detach()
         return total, flat
 
@@ -146,7 +191,18 @@ class Network:
         """The outputs for a batch, in evaluation mode and without a gradient."""
         usual = SMALLEST_CHUNK if x.shape[1:].numel() > LARGE_SAMPLE else PREDICTION_BATCH
         size = self.chunk or getattr(self.module, "prediction_batch", usual)
-        return torch.cat([self.forward(part, False) for part in x.split(size)])
+        with self.unchanged():
+            return torch.cat([self.forward(part, False) for part in x.split(size)])
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    # `torch.backends.cudnn.flags` would also reset the other flags, such as the precision.
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 class SGD:

@@ -23,11 +23,12 @@ def matching_gradient(network: Network, real: ClassGradient, synthetic: Tensor) 
     network.samples_processed += len(synthetic)
     pixels = synthetic.detach().requires_grad_()
     labels = torch.full((len(pixels),), real.label, device=pixels.device)
-    # Evaluation mode, or BatchNorm's statistics would record the synthetic batch.
-    with sdpa_kernel(SDPBackend.MATH):  # the fast kernels of attention have no second derivative
-        loss = F.cross_entropy(network.forward(real.transform(pixels), training=False), labels)
-    pairs = zip(network.trainable, network.split(real.gradient), strict=True)
-    weights, targets = zip(*(pair for pair in pairs if pair[0].dim() > 1), strict=True)
-    gradients = torch.autograd.grad(loss, weights, create_graph=True, allow_unused=True)
-    distances = [distance(a, b) for a, b in zip(targets, gradients, strict=True) if b is not None]
-    return torch.autograd.grad(torch.stack(distances).sum(), pixels)[0]
+    with network.unchanged():
+        # Evaluation mode, or BatchNorm's statistics would record the synthetic batch.
+        with sdpa_kernel(SDPBackend.MATH):  # the fast kernels of attention have no second derivative
+            loss = F.cross_entropy(network.forward(real.transform(pixels), training=False), labels)
+        matrices = [tensor for tensor in network.trainable if tensor.dim() > 1]
+        targets = [part for part in network.split(real.gradient) if part.dim() > 1]
+        gradients = network.backward(loss, matrices, create_graph=True)
+        distances = [distance(a, b) for a, b in zip(targets, gradients, strict=True) if b is not None]
+        return torch.autograd.grad(torch.stack(distances).sum(), pixels)[0]
