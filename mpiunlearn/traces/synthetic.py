@@ -1,5 +1,6 @@
 """QuickDrop's synthetic set, distilled inside the training loop."""
 
+import hashlib
 import math
 from typing import Literal
 
@@ -12,11 +13,16 @@ from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.settings import Fraction, Momentum, Settings
 from mpiunlearn.learning.augment import Transform, draw_siamese, unchanged
 from mpiunlearn.learning.condense import NO_TOKENS, distribution_matching, gradient_matching
-from mpiunlearn.learning.samples import Samples
+from mpiunlearn.learning.condense.centroids import cluster
+from mpiunlearn.learning.samples import Samples, to_device
 from mpiunlearn.learning.training import ClassGradient, LocalStep
 from mpiunlearn.traces.base import Trace
 
 EMBEDDING_WIDTH = 32
+FEWEST_BLENDED = 5
+"""Whatever is made from fewer different samples of a class than this would resemble one of them."""
+POOL_PER_CENTROID = 10
+"""How many samples are read for each centroid, since a whole class of images may not fit in memory."""
 
 
 class SyntheticSettings(Settings):
@@ -24,8 +30,9 @@ class SyntheticSettings(Settings):
     """Synthetic samples per real one, rounded up for each class."""
     distiller: Literal["gradient", "distribution"] = "gradient"
     """Whether synthetic samples are moved to match the real ones' gradients, or their mean features."""
-    start: Literal["real", "noise"] = "real"
-    """What they start from. Those that start as `real` samples stay close to them, and are sent to neighbours."""
+    start: Literal["centroids", "noise", "real"] = "centroids"
+    """What they start from. A centroid is the mean of five or more similar samples; a class with fewer stays noise.
+    `real`, as in the paper, sends near-copies of samples to neighbours."""
     every: PositiveInt = 50
     """Local steps per matching step. The paper's schedule is 1."""
     lr: PositiveFloat = 0.1
@@ -58,12 +65,28 @@ class Synthetic(Trace):
 
     def prepare(self) -> None:
         data, rng = self.client.data, self.client.rng("synthetic start")
-        chosen = [part.draw(math.ceil(self.options.scale * len(part)), rng) for _, part in data.by_class()]
-        start = Samples.join(chosen) if chosen else data
+        starts = [self._start(real, rng) for _, real in data.by_class()]
+        start = Samples.join(starts) if starts else data
         x = start.x.clone()
-        if self.options.start == "noise":
-            x.copy_(torch.from_numpy(rng.standard_normal(x.shape, dtype=np.float32)))
         self.tensors = {"x": x, "y": torch.tensor(start.labels), "velocity": torch.zeros_like(x)}
+
+    def _start(self, real: Samples, rng: np.random.Generator) -> Samples:
+        """The first synthetic samples of one class."""
+        size = math.ceil(self.options.scale * len(real))
+        if self.options.start == "real":
+            return real.draw(size, rng)
+        if self.options.start == "centroids":
+            pool = _different(real.draw(len(real), rng), POOL_PER_CENTROID * size)
+            if count := min(size, len(pool) // FEWEST_BLENDED):
+                clusters = cluster(pool.x, count, FEWEST_BLENDED, rng)
+                return Samples(torch.stack([pool[members].x.mean(0) for members in clusters]), real.labels[:count])
+        noise = rng.standard_normal((size, *real.shape), dtype=np.float32)
+        return Samples(to_device(noise, real.device), real.labels[:size])
+
+    def _would_be_copied(self, label: int) -> bool:
+        """Whether a class has so few samples that matching them would reconstruct them."""
+        data = self.client.data
+        return len(_different(data[data.labels == label], FEWEST_BLENDED)) < FEWEST_BLENDED
 
     def on_step(self, round: int, step: LocalStep) -> None:
         client, settings = self.client, self.options
@@ -77,6 +100,8 @@ class Synthetic(Trace):
         gradient = torch.zeros_like(x)
         reusable = {real.label: real for real in step.by_class if client.train.augment == settings.augment}
         for label, real in step.batch.by_class():
+            if settings.start != "real" and self._would_be_copied(label):
+                continue
             rows = slice(*np.searchsorted(labels, [label, label + 1]))
             transform = draw_siamese(x, client.flip, rng) if settings.augment else unchanged
             if settings.distiller == "distribution":
@@ -103,3 +128,13 @@ class Synthetic(Trace):
         state = self.state()
         kept = ~np.isin(state.get("y", []), classes)
         self.load({name: array[kept] for name, array in state.items()} if classes else {})
+
+
+def _different(samples: Samples, most: int) -> Samples:
+    """The first `most` samples, not counting repeats, which oversampling a rare class leaves."""
+    first_seen: dict[bytes, int] = {}
+    for index, x in enumerate(x for piece in samples.pieces(most) for x in piece.numpy(force=True)):
+        first_seen.setdefault(hashlib.sha256(x.tobytes()).digest(), index)
+        if len(first_seen) == most:
+            break
+    return samples[np.array(list(first_seen.values()), np.int64)]

@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import textbook
 import torch
 from support import ENVIRONMENT, stored
+from tiny_models import trainer_for
 
 from mpiunlearn.learning import augment, mixing
 from mpiunlearn.learning.condense import distribution_matching, gradient_matching
@@ -142,6 +144,31 @@ def test_no_sketch_starts_as_a_raw_sample_and_small_classes_are_left_out(digits)
     sketch.prepare()
     assert sketch.tensors["y"].tolist() == [0] * 8 + [1] * 3
     assert torch.cdist(sketch.tensors["x"].flatten(1), client.data.x.flatten(1)).min() > 0.5
+
+
+@pytest.mark.parametrize("distiller", ["gradient", "distribution"])
+def test_no_synthetic_sample_is_a_near_copy_however_few_a_class_has(digits, distiller):
+    x, y = digits["x_train"][:, None] / np.float32(255), digits["y_train"]
+    rows = [np.flatnonzero(y == label)[:count] for label, count in enumerate([1, 2, 4, 5, 30, 1])]
+    rows = np.concatenate([*rows, *[rows[-1]] * 7])  # the last class is one sample, oversampled
+
+    def distances(**settings):
+        client = trainer_for({"x": x[rows], "y": y[rows]}, {"name": "mlp", "width": 16}, classes=6, batch_size=64)
+        trace = Synthetic(client, SyntheticSettings(every=1, augment=False, distiller=distiller, **settings))
+        trace.prepare()
+        start = trace.tensors["x"].clone()
+        for round in range(40):
+            client.local_steps(client.data, round, client.rng("train", round), partial(trace.on_step, round))
+        assert trace.for_others([])["y"].tolist() == list(range(6))
+        real = client.data.x.flatten(1)
+        return [torch.cdist(each.flatten(1), real).min(1).values for each in (start, trace.tensors["x"])]
+
+    first, last = distances()
+    real = torch.tensor(x[np.unique(rows)]).flatten(1)
+    usual = torch.cdist(real, real).fill_diagonal_(torch.inf).min(1).values.median()
+    assert min(first.min(), last.min()) > usual / 2
+    assert (first == last).tolist() == [True, True, True, False, False, True]
+    assert distances(start="real")[0].max() < usual / 100
 
 
 def test_a_sketch_that_is_made_in_pieces_is_the_same(digits, monkeypatch):

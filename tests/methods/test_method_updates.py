@@ -77,7 +77,7 @@ def case(request, run, tmp_path):
         "graph": {"kind": "line", "clients": 3},
         "model": {"name": "support:linear"},
         "train": {"lr": LR, "batch_size": 100},
-        "traces": {"synthetic": {"scale": 1}, "sketch": {"scale": 0.2, "steps": 3}},
+        "traces": {"synthetic": {"scale": 1, "start": "real"}, "sketch": {"scale": 0.2, "steps": 3}},
         "checkpoints": {"every": 1, "keep": 100},
         "events": [leave(2, LEAVER)],
     }
