@@ -1,6 +1,5 @@
 """Read a graph as networkx, NumPy, pandas or a person saves it, and number its nodes."""
 
-import csv
 import io
 import json
 import re
@@ -13,12 +12,10 @@ import numpy as np
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.names import client_names, listed
+from mpiunlearn.experiment.graph_tables import check_size, read_table, whole_number
 
-MOST_CLIENTS = 4096
-HEADINGS = re.compile(
-    r"(source|target|from|to|src|dst|u|v)(\W?_?(id|node))?|(node|client|site|vertex|id)\W?_?[12ab]", re.I
-)
-Row = tuple[int, list[str]]
+# Unpacked. A matrix of 4,096 clients takes 67 MB as pandas writes it, and networkx's own formats are slow to read.
+MOST_MB_OF_A_TABLE, MOST_MB = 100, 25
 
 
 def read_graph(path: Path, sites: Sequence[str] = ()) -> nx.Graph:
@@ -26,8 +23,8 @@ def read_graph(path: Path, sites: Sequence[str] = ()) -> nx.Graph:
     where = f"graph.path: {path}"
     suffix = Path(re.sub(r"\.(gz|bz2)$", "", path.name.lower())).suffix
     try:
-        found = READERS.get(suffix, _table)(io.BytesIO(_bytes(path)))
-        return _numbered(found, sites)
+        file = _unpacked(path, MOST_MB if suffix in READERS else MOST_MB_OF_A_TABLE)
+        return _numbered(READERS.get(suffix, read_table)(file), sites)
     except InputError as error:
         raise InputError(f"{where}{', ' if str(error).startswith('line') else ': '}{error}") from error
     except OSError as error:
@@ -39,18 +36,20 @@ def read_graph(path: Path, sites: Sequence[str] = ()) -> nx.Graph:
 
 
 @nx.utils.open_file(0, "rb")
-def _bytes(file: Any) -> bytes:
-    return file.read()
+def _unpacked(file: Any, most_mb: int) -> BinaryIO:
+    data = file.read(most_mb * 10**6 + 1)
+    if len(data) > most_mb * 10**6:
+        raise InputError(f"it holds more than {most_mb} MB, which is the limit for such a file")
+    return io.BytesIO(data)
 
 
 def _numbered(found: nx.Graph, sites: Sequence[str]) -> nx.Graph:
     if not found.number_of_edges():
         raise InputError("it has no edges")
-    if len(found) > MOST_CLIENTS:
-        raise InputError(f"it has {len(found):,} nodes, and a run may have {MOST_CLIENTS:,} clients")
+    check_size(len(found))
     for node in nx.nodes_with_selfloops(found):
         raise InputError(f"client {node} is linked to itself")
-    own = {node: str(node) if (number := _whole(str(node))) is None else str(number) for node in found}
+    own = {node: str(node) if (number := whole_number(str(node))) is None else str(number) for node in found}
     names = _order(set(own.values()), sites, found.graph.get("counted"))
     numbers = {name: number for number, name in enumerate(names)}
     graph = nx.empty_graph(len(names))
@@ -71,7 +70,7 @@ def _order(names: set[str], sites: Sequence[str], counted: int | None) -> list[s
     """The names in the order of their client numbers."""
     if names == set(sites):
         return list(sites)
-    if all(_whole(name) is not None for name in names):
+    if all(whole_number(name) is not None for name in names):
         first = 0 if "0" in names else 1
         if counted and max(map(int, names)) < counted:
             first = 0
@@ -86,95 +85,6 @@ def _order(names: set[str], sites: Sequence[str], counted: int | None) -> list[s
     if len(names) != (counted or len(names)):
         raise InputError(f"it has {len(names)} nodes, but the first line counts {counted}")
     return order
-
-
-def _table(file: BinaryIO) -> nx.Graph:
-    """An edge list or a matrix."""
-    text = file.read().decode("utf-8-sig")
-    lines = text.splitlines()
-    rows = [(number, fields) for number, line in enumerate(lines, 1) if (fields := _fields(line))]
-    if (matrix := _matrix([fields for _, fields in rows])) is not None:
-        return matrix
-    header = _cells(lines[rows[0][0] - 1]) if rows else []
-    if len(ends := [at for at, name in enumerate(header) if HEADINGS.fullmatch(name)]) == 2 < len(header):
-        cells = ((number, _cells(lines[number - 1], header=lines[rows[0][0] - 1])) for number, _ in rows)
-        graph = _edge_list([(number, [row[at] for at in ends if row[at:] and row[at]]) for number, row in cells])
-        graph.graph["weighted"] = "weight" in map(str.lower, header)
-        return graph
-    graph = _edge_list(rows)
-    graph.graph["weighted"] = "'weight':" in text
-    return graph
-
-
-def _fields(line: str) -> list[str]:
-    # networkx writes an edge's attributes in braces after it.
-    line = re.sub(r"(?<=\S)[\s,;]+\{.*", "", re.split("[#%]", line)[0])
-    fields = re.findall(r"""[^\s,;"'|(){}]+""", line)
-    return fields if all(map(_is_number, fields)) else [cell for cell in _cells(line) if cell]
-
-
-def _cells(line: str, header: str = "") -> list[str]:
-    """Names may have spaces in them."""
-    delimiter = next((mark for mark in "\t,;|" if mark in (header or line)), " ")
-    return [" ".join(cell.split()) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-
-
-def _matrix(rows: list[list[str]]) -> nx.Graph | None:
-    """Square, perhaps with names above it and beside it. The diagonal, which a mixing matrix has, is no edge."""
-    names, body = None, rows[1:]
-    if len(body) > 2 and all(len(row) == len(rows) for row in body):
-        corner = rows[0][: -len(body)]
-        if [row[0] for row in body] == rows[0][-len(body) :] and not any(map(_is_number, corner)):
-            names, rows = [row[0] for row in body], [row[1:] for row in body]
-    elif len(body) > 3 and all(len(row) == len(body) for row in rows):
-        names, rows = rows[0], body
-    if len(rows) < 3 or not all(len(row) == len(rows) and all(map(_is_number, row)) for row in rows):
-        return None
-    if names and len(set(names)) < len(names):
-        return None
-    values = np.array(rows, dtype=float)
-    # Three edges with a weight each are square too.
-    if len(rows) == 3 and not (values == values.T).all():
-        return None
-    np.fill_diagonal(values, 0)
-    return nx.from_numpy_array(values, create_using=nx.DiGraph, nodelist=names)
-
-
-def _edge_list(rows: list[Row]) -> nx.Graph:
-    """With or without a header, a first line that counts the clients, and weights."""
-    numbered = any(any(map(_is_number, fields[:2])) for _, fields in rows if len(fields) > 1)
-    graph, width = nx.Graph(), None
-    for number, fields in rows:
-        if not graph:
-            if len(fields) == 1 and not graph.graph and (count := _whole(fields[0])) is not None:
-                graph.graph["counted"] = min(count, MOST_CLIENTS + 1)
-                continue
-            if not any(map(_is_number, fields)) and (numbered or all(map(HEADINGS.fullmatch, fields[:2]))):
-                continue
-        width = width or len(fields)
-        if len(fields) != width or width not in (2, 3) or not all(map(_is_number, fields[2:])):
-            raise InputError(
-                f"line {number}: expected two clients, and a weight on every line or none,"
-                f" not {' '.join(fields)!r:.60}; the name of an adjacency list ends in .adjlist"
-            )
-        ends: list[Any] = [_whole(field) if numbered else field for field in fields[:2]]
-        if None in ends:
-            raise InputError(f"line {number}: expected two client numbers, not {' '.join(fields)!r:.60}")
-        if ends[0] == ends[1]:
-            raise InputError(f"line {number}: client {ends[0]} is linked to itself")
-        if numbered and min(ends) < 0:
-            raise InputError(f"line {number}: clients are numbered from 0 or 1")
-        graph.add_edge(*ends, weight=float(fields[2]) if width == 3 else 1)
-    if width == 3 and _lists_neighbours([fields for _, fields in rows]):
-        raise InputError(
-            "its third column may hold weights or neighbours; the name of an adjacency list ends in .adjlist"
-        )
-    return graph
-
-
-def _lists_neighbours(rows: list[list[str]]) -> bool:
-    links = {(row[0], other) for row in rows for other in row[1:]}
-    return len(links) == 2 * len(rows) and all((b, a) in links and a != b for a, b in links)
 
 
 def _adjacency_list(file: BinaryIO) -> nx.Graph:
@@ -195,13 +105,11 @@ def _json(file: BinaryIO) -> nx.Graph:
     return nx.Graph(map(tuple, document))
 
 
-def _is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text))
-
-
-def _whole(text: str) -> int | None:
-    """numpy.savetxt writes 1 as 1.0e+00."""
-    return int(float(text)) if _is_number(text) and float(text).is_integer() else None
+def _graph6(file: BinaryIO) -> nx.Graph:
+    """Or sparse6. The nodes are counted first, since a few bytes can declare billions."""
+    code = file.read().strip().rpartition(b"<<")[2]
+    check_size(nodes=nx.readwrite.graph6.data_to_n([byte - 63 for byte in code.lstrip(b":")[:8]])[0])
+    return nx.from_sparse6_bytes(code) if code.startswith(b":") else nx.from_graph6_bytes(code)
 
 
 READERS: dict[str, Callable[[BinaryIO], nx.Graph]] = {
@@ -212,6 +120,6 @@ READERS: dict[str, Callable[[BinaryIO], nx.Graph]] = {
     ".gexf": nx.read_gexf,
     ".net": nx.read_pajek,
     ".pajek": nx.read_pajek,
-    ".g6": nx.read_graph6,
-    ".s6": nx.read_sparse6,
+    ".g6": _graph6,
+    ".s6": _graph6,
 }

@@ -10,7 +10,8 @@ from pydantic import Field, PositiveInt
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.settings import Settings, UserPath
 from mpiunlearn.data.names import listed
-from mpiunlearn.experiment.graph_files import MOST_CLIENTS, read_graph
+from mpiunlearn.experiment.graph_files import read_graph
+from mpiunlearn.experiment.graph_tables import MOST_CLIENTS
 
 DEFAULT_CLIENTS = 16
 DRAWS = 100

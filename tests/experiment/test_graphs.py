@@ -1,5 +1,7 @@
 """Graphs, as they are generated and as other tools save them."""
 
+import bz2
+import gzip
 import json
 
 import networkx as nx
@@ -80,6 +82,9 @@ def test_formats_without_names(tmp_path, name, write):
         "(0, 1)\n{1, 2}\n",
         "0.000000000000000000e+00 1.000000000000000000e+00\n1.0 2.0\n",
         "0 1 0\n1 0 1\n0 1 0\n",
+        "source target\n0,1\n1,2\n",
+        "one end,other end\n0,1\n1,2\n",
+        '"Bern, CH" NA\nNA  "Zug"\n',
         "0 1 1\n1 2 1\n2 1 1\n",
         ",weight,target,source,note\n0,,1,0,x y\n1,2,2,1,\n",
         "Source;Target;Weight\na;b;0,5\nb;c;1\n",
@@ -121,6 +126,10 @@ def test_check_shows_the_numbering_and_what_is_not_used(config_file, tmp_path):
         ("g.txt", "0 1 3\n1 0 2\n2 1 3\n3 0 2", "weights or neighbours"),
         ("g.csv", "nan,1,0,1\n1,0,1,0\n0,1,0,1\n1,0,1,0", "line 1: expected two clients"),
         ("g.txt", "", "no edges"),
+        ("g.csv", "source,target", "no edges"),
+        ("g.txt", "99999999999\n0 1", "99,999,999,999 nodes"),
+        ("g.s6", ":~~~~~~~~", "68,719,476,735 nodes"),
+        pytest.param("g.txt", "0 " * 5000, "a line of 5,000 cells", id="wide"),
         ("g.graphml", "0 1", "is not a .graphml graph"),
     ],
 )
@@ -128,6 +137,34 @@ def test_bad_graph_files(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=words):
         read_graph(tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "most"), [("g.txt", 100), ("g.txt.gz", 100), ("g.graphml.bz2", 25)])
+def test_a_file_past_the_limit_is_refused(tmp_path, name, most):
+    if name == "g.txt":
+        with (tmp_path / name).open("wb") as file:
+            file.truncate(50 * 10**9)  # all of it a hole, which takes no disk
+    else:
+        pack = gzip.compress if name.endswith(".gz") else bz2.compress
+        (tmp_path / name).write_bytes(pack(b"0" * 10**6) * 5000)
+    with pytest.raises(InputError, match=f"{name}: it holds more than {most} MB"):
+        read_graph(tmp_path / name)
+
+
+def test_only_different_edges_count_towards_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("mpiunlearn.experiment.graph_tables.MOST_EDGES", 3)
+    (tmp_path / "graph.txt").write_text("0 1\n" * 2_500_000 + "1 2\n")
+    assert edges(tmp_path / "graph.txt") == [[0, 1], [1, 2]]
+    nx.write_edgelist(nx.Graph(KITE), tmp_path / "list.txt")
+    np.savetxt(tmp_path / "matrix.txt", nx.to_numpy_array(nx.complete_graph(3)).repeat(2, 0).repeat(2, 1))
+    for name in ("list.txt", "matrix.txt"):
+        with pytest.raises(InputError, match="more than 3 edges"):
+            read_graph(tmp_path / name)
+
+
+def test_a_matrix_may_repeat_its_rows(tmp_path):
+    np.savetxt(tmp_path / "star.csv", nx.to_numpy_array(nx.star_graph(4)), "%d", ",")
+    assert edges(tmp_path / "star.csv") == [[0, 1], [0, 2], [0, 3], [0, 4]]
 
 
 @pytest.mark.parametrize("kind", ["regular", "ring", "complete", "star", "small-world", "line"])
