@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn.metrics import accuracy_score
+from sklearn.metrics.pairwise import paired_cosine_distances
 
 from mpiunlearn.audit.membership import Attack, rmia
 from mpiunlearn.data.canary import canary_score
@@ -64,7 +66,7 @@ def gap(ours: Mapping[str, float], twin: Mapping[str, float]) -> float:
 
 
 def cosine(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.mean((a * b).sum(1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1))))
+    return 1 - float(paired_cosine_distances(a, b).mean())
 
 
 def class_counts(predictions: Predictions, truth: Truth) -> np.ndarray:
@@ -75,7 +77,7 @@ def class_counts(predictions: Predictions, truth: Truth) -> np.ndarray:
 
 
 def _accuracy(log_probabilities: np.ndarray, labels: np.ndarray) -> float:
-    return float((log_probabilities.argmax(1) == labels).mean())
+    return float(accuracy_score(labels, log_probabilities.argmax(1)))
 
 
 def _of_labels(predictions: Predictions, truth: Truth) -> np.ndarray:
