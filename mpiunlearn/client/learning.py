@@ -145,7 +145,7 @@ class Learning:
         return pack(self.traces.for_others(self.experiment.classes_of(request, self.holding.encoding)))
 
     def enter(self, step: Step, tick: int, begun: Sequence[Request]) -> None:
-        self.loss, self.sits_out = None, False
+        self.loss, self.sits_out, self._round = None, False, None
         self.experiment.keep_data_for(self.id, step.attempt is not None)
         for request in begun:
             if (
@@ -215,6 +215,9 @@ class Learning:
             self._seed_torch(step.phase.name, step.index)
             with self.meter("unlearn"):
                 step.phase.step(self._turn(step, payloads, pool, total, accounts))
+            # No mixing follows: all adopt this model, or it stays one among the members'.
+            if not step.mixes:
+                self.end_round(1.0, 1.0 if step.phase.combine == "adopt" else 1 / len(step.members))
 
     def offer(self, step: Step, payloads: Mapping[str, bytes], accounts: list[Account]) -> Arrays:
         """This client's part in what the phase gathers or sums."""
@@ -242,16 +245,21 @@ class Learning:
         alone(self._descent(round, draw))
 
     def _descent(self, round: int, draw: int) -> Descent[None]:
-        trainer, traces = self.trainer, self.traces
         if not self.experiment.takes_part(self.id, round):
             self.sits_out = True
             return
+        yield from self._watched_descent(round, self.trainer.rng(f"train {draw}", round))
+        self.learner.after_training(round)
+
+    def _watched_descent(self, round: int, rng: np.random.Generator) -> Descent[None]:
+        """A round's local steps on the client's own samples, which its traces get to see."""
+        trainer, traces = self.trainer, self.traces
         start = trainer.network.parameters.clone() if traces.watch_rounds else None
         if len(trainer.data):
             observe = partial(traces.on_step, round) if traces.watch_steps else None
-            self.loss = yield from trainer.descent(trainer.data, round, trainer.rng(f"train {draw}", round), observe)
-        self._round = [] if start is None else [(round, start, trainer.network.parameters.clone())]
-        self.learner.after_training(round)
+            self.loss = yield from trainer.descent(trainer.data, round, rng, observe)
+        seen = [] if start is None else [(round, start, trainer.network.parameters.clone())]
+        self._round = [*(self._round or ()), *seen]
 
     def end_round(self, own_weight: float, share: float) -> None:
         """Only the mixing tells what its local steps counted for."""
@@ -289,7 +297,11 @@ class Learning:
             return samples
 
         def train(data: Samples | None = None) -> None:
-            if len(data := trainer.data if data is None else data):
+            data = trainer.data if data is None else data
+            # A trace must hold nothing of what is to be forgotten, nor of what is another client's.
+            if data is trainer.data and self.id in step.stayers:
+                alone(self._watched_descent(step.round, rng))
+            elif len(data):
                 self.loss = trainer.local_steps(data, step.round, rng)
 
         leavers = [request.client for request in requests if request.departs]

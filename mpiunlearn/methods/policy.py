@@ -12,7 +12,7 @@ from mpiunlearn.data.description import Description
 from mpiunlearn.learning.learner import Learner
 from mpiunlearn.methods.base import Method, Situation
 from mpiunlearn.methods.exactness import derive, derives_again
-from mpiunlearn.methods.registry import BUILT_IN, method_class
+from mpiunlearn.methods.registry import BUILT_IN, check_traces, method_class
 from mpiunlearn.methods.rescaling import RESCALE
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Job, Phase, Request
 from mpiunlearn.traces.registry import by_name, reference_to
@@ -41,7 +41,10 @@ class MethodChoice(Settings):
 
     def build(self) -> Method:
         chosen = method_class(self.method)
-        return chosen(chosen.Options.model_validate(self.model_extra))
+        method = chosen(chosen.Options.model_validate(self.model_extra))
+        # It may have chosen its traces by its options.
+        check_traces(self.method, method.traces)
+        return method
 
 
 class UnlearningSettings(MethodChoice):

@@ -4,7 +4,7 @@ from importlib.metadata import entry_points
 
 from mpiunlearn.common.errors import InputError, suggestion
 from mpiunlearn.common.plugins import import_object
-from mpiunlearn.common.settings import canonical
+from mpiunlearn.common.settings import Settings, canonical
 from mpiunlearn.learning.learner import Learner
 from mpiunlearn.methods.base import Method
 from mpiunlearn.traces.registry import by_name
@@ -42,8 +42,17 @@ def method_class(name: str) -> type[Method]:
         raise InputError(f"{name} must be a subclass of mpiunlearn.methods.Method that defines phases()")
     if not (isinstance(found.learner, type) and issubclass(found.learner, Learner)):
         raise InputError(f"{name}.learner must be a subclass of Learner")
-    by_name(found.traces)
+    if not (isinstance(found.Options, type) and issubclass(found.Options, Settings)):
+        raise InputError(f"{name}.Options must be a subclass of mpiunlearn.methods.Settings")
+    check_traces(name, found.traces)
     return found
+
+
+def check_traces(name: str, traces: object) -> None:
+    """Refuse a method's `traces` unless they are a tuple of known ones."""
+    if not isinstance(traces, tuple | list | set):
+        raise InputError(f"{name}.traces must be a tuple; did you mean ({getattr(traces, '__name__', repr(traces))},)?")
+    by_name(traces)
 
 
 def able_to_forget(scope: str) -> list[str]:

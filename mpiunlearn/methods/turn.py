@@ -34,7 +34,7 @@ class Turn:
     forget_data: Callable[[], Samples]
     """`forget_data()` gives this client's own samples that are to be forgotten; for an oracle, everyone's."""
     train: Callable[..., None]
-    """An ordinary round's local steps: `train()`, or `train(samples)` on other data."""
+    """An ordinary round's local steps: `train()`, or `train(samples)` on other data, which no trace sees."""
     repeat_round: Callable[[int, int], None]
     """The local steps of a past training round, with traces recorded, under a given draw of seeds."""
     rescale: Callable[[list[Survey]], None]

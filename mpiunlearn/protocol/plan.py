@@ -8,6 +8,8 @@ from typing import Any, Literal
 from mpiunlearn.protocol.ledger import Key
 
 ALL_CLIENTS = -1
+Actors = Literal["stayers", "leaver", "everyone", "builder"]
+Combine = Literal["mix", "adopt", "none"]
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,9 @@ class Phase:
     """How many rounds it has."""
     step: Callable[[Any], None] | None = field(default=None, compare=False)
     """A function of a `Turn`, which changes the client's model in place."""
-    actors: Literal["stayers", "leaver", "everyone", "builder"] = "stayers"
+    actors: Actors = "stayers"
     """Who runs `step`: the `stayers`, the `leaver`, `everyone`, or the `builder`, which is the lowest stayer."""
-    combine: Literal["mix", "adopt", "none"] = "mix"
+    combine: Combine = "mix"
     """After each round all `mix` with their neighbours, `adopt` the one actor's model, or keep their own (`none`)."""
     restart: bool = False
     """First reset every model to the initial weights."""

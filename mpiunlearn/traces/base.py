@@ -47,10 +47,13 @@ class Trace:
         """Called when the trace is needed and `tensors` is empty."""
 
     def on_step(self, round: int, step: LocalStep) -> None:
-        """Called before each local step of a training round moves the weights; `step.batch` has its samples."""
+        """Called before each local step on the client's own samples moves the weights; `step.batch` has them.
+
+        `round` counts the training rounds before it, so all of a request's `turn.train()` rounds have the same.
+        """
 
     def on_round(self, round: int, start: Tensor, local: Tensor) -> None:
-        """Called after mixing, with the parameters from before and after the local steps."""
+        """Called after such a round and any mixing, with the parameters from before and after the local steps."""
 
     def on_forget(self, classes: list[int]) -> None:
         """Called when the client has dropped these classes or, if there are none, single samples."""

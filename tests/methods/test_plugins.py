@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from support import command, hashes, leave, stored
 
 from mpiunlearn.client.local_host import LocalHost
@@ -106,3 +107,89 @@ def test_an_exact_restart_leaves_nothing_in_a_trace_with_history(run):
     result = run({"unlearning.method": f"{__name__}:FromItsOwnPast"}, events=[leave(4, 1)])
     assert hashes(result)[0] == hashes(run(rounds=0))[0]
     assert "verified" in command("verify", result.path).output
+
+
+def do_nothing(turn):
+    pass
+
+
+def one(**fields):
+    return {"phases": lambda self, situation: [Phase(**{"name": "p", "rounds": 1, "step": do_nothing} | fields)]}
+
+
+def wrong_at(rounds):
+    return {"phases": lambda self, situation: [Phase("p", -1 if situation.rounds == rounds else 1)]}
+
+
+@pytest.mark.parametrize(
+    ("attributes", "words"),
+    [
+        (one(combine="average"), "combine='average'; did you mean 'mix'?"),
+        (one(combine=None), "combine=None; did you mean 'none'?"),
+        (one(actors="stayer"), "actors='stayer'; did you mean 'stayers'?"),
+        (one(rounds=1.5), "rounds=1.5, which must be an int"),
+        (one(restart="no"), "restart='no', which must be True or False"),
+        (one(step="train"), "step='train', which must be a function of (turn)"),
+        (one(step=lambda self, turn: None), "must be a function of (turn)"),
+        (one(sum="skech") | {"traces": ("sketch",)}, "did you mean 'sketch'?"),
+        (one(sum=OldModel) | {"traces": (OldModel,)}, "did you mean 'old_model'?"),
+        (one(combine="adopt"), "its actor is the leaver or the builder"),
+        (one(actors="leaver", combine="adopt"), "an event concerns all clients"),
+        (one(actors="leaver") | {"final": True}, "a `final` method also runs"),
+        (one(every_class=True), "has every_class"),
+        (one(action="mix"), "unexpected keyword argument 'action'"),
+        (wrong_at(2), "rounds=-1"),
+        (wrong_at(3), "rounds=-1"),
+        ({"phases": lambda self, s: [Phase("p", 1, actors="everyone" if s.rounds > 1 else "stayers")]}, "must also"),
+        ({"phases": lambda self, situation: Phase("p", 1)}, "must return a list of Phase objects"),
+        (one() | {"scopes": ("client", "classes")}, "scopes has 'classes'; did you mean 'class'?"),
+        (one() | {"scopes": "class"}, "did you mean ('class',)?"),
+        (one() | {"traces": "sketch"}, "did you mean ('sketch',)?"),
+        (one() | {"traces": OldModel}, "did you mean (OldModel,)?"),
+        (one() | {"exact": "yes"}, "exact must be True or False"),
+        (one() | {"Options": dict}, "Options must be a subclass"),
+    ],
+)
+def test_a_wrong_declaration_is_refused_before_anything_trains(config_file, monkeypatch, tmp_path, attributes, words):
+    monkeypatch.setitem(globals(), "Wrong", type("Wrong", (Method,), {"scopes": ("client", "class")} | attributes))
+    events = [{"round": 0, "action": "forget", "classes": [1]}, leave(2, 1, "crash")]
+    config = config_file({"unlearning": {"method": f"{__name__}:Wrong"}}, events=events)
+    for outcome in (command("check", config), command("run", config, "--out", tmp_path / "out")):
+        assert (outcome.exit_code, words in " ".join(outcome.output.split())) == (2, True), outcome.output
+    assert not (tmp_path / "out").exists()
+
+
+class Counts(Trace):
+    """How often each hook has fired, and the sum of the local updates."""
+
+    def on_step(self, round, step):
+        self.tensors["steps"] = self.tensors.get("steps", torch.zeros(1)) + 1
+
+    def on_round(self, round, start, local):
+        self.tensors["rounds"] = self.tensors.get("rounds", torch.zeros(1)) + 1
+        self.tensors["moved"] = self.tensors.get("moved", 0) + local - start
+
+
+class Recovers(Method):
+    def phases(self, situation):
+        return [
+            Phase("others' data", 1, lambda turn: turn.train(turn.data[np.arange(40)])),
+            Phase("with the leaver", 2, lambda turn: turn.train(), actors="everyone"),
+            Phase("alone", 2, lambda turn: turn.train(), combine="none"),
+        ]
+
+
+def test_hooks_fire_in_recovery_rounds_and_change_no_weight(run):
+    config = {"unlearning.method": f"{__name__}:Recovers", "events": [leave(3, 1)]}
+    config["checkpoints"] = {"every": 1, "keep": 99}
+    result = run(config | {"traces.record": [f"{__name__}:Counts", "synthetic", "update_sum", "update_norms"]})
+    assert hashes(result) == hashes(run(config))
+
+    def counts(client, tick):
+        return [stored(result, client, tick)[f"traces/counts/{hook}"].item() for hook in ("rounds", "steps")]
+
+    assert [counts(0, tick) for tick in (3, 4, 6, 8, 9)] == [[3, 6], [3, 6], [5, 10], [7, 14], [8, 16]]
+    assert counts(1, 6) == [3, 6]
+    before, after = stored(result, 0, 6), stored(result, 0, 8)
+    moved = after["traces/counts/moved"] - before["traces/counts/moved"]
+    assert moved == pytest.approx(after["weights"] - before["weights"], abs=1e-6)
