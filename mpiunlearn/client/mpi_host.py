@@ -10,10 +10,12 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from mpiunlearn.client.client import Client
 from mpiunlearn.client.host import Abandoned, Host, Orders
 from mpiunlearn.client.recorder import Recorder
+from mpiunlearn.protocol.membership import Membership
 from mpiunlearn.protocol.messages import Message, bundles, seal, unseal
 from mpiunlearn.transport import Severed, Transport
 
@@ -25,6 +27,8 @@ GATHERING, EAGERNESS = 0.02, 0.004
 """A rank with several clients lets their messages gather while it computes, and looks more often when it cannot."""
 LEASE = 2.0
 """For how many seconds a rank may write without having looked whether its launch is over."""
+Incarnation = tuple[int, int]
+"""A client, and how often it has rejoined."""
 
 
 class Unheard(Severed):
@@ -36,7 +40,10 @@ class Unheard(Severed):
 
 
 class MpiHost(Host):
-    """`has_died` says whether a silent client is known to be dead. If that stays in doubt, the rank gives up."""
+    """`has_died(client, life)` says whether a silent client is known to be dead in that incarnation.
+
+    If that stays in doubt, the rank gives up.
+    """
 
     recorder: Recorder
 
@@ -46,7 +53,7 @@ class MpiHost(Host):
         recorder: Recorder,
         transport: Transport,
         rank_of: Mapping[int, int],
-        has_died: Callable[[int], bool],
+        has_died: Callable[[int, int], bool],
         signalled: Callable[[], bool],
     ) -> None:
         super().__init__(clients, recorder)
@@ -57,7 +64,7 @@ class MpiHost(Host):
         self._courier = threading.Thread(target=self._guarded, args=[self._carry_messages], daemon=True)
         self._error: BaseException | None = None
         self._post: list[tuple[int, list[int], Message]] = []
-        self._silent, self._dead = set[int](), set[int]()
+        self._silent, self._dead = set[Incarnation](), set[Incarnation]()
         self._waiting, self._drained = threading.Event(), False
         self._exchanges = 0
         self._seconds_heeding = self._next_poll = self._leased_at = 0.0
@@ -182,13 +189,14 @@ class MpiHost(Host):
                 transport.send(rank, bundle)
 
     def _poll_peers(self) -> None:
-        def is_dead(client: int) -> bool:
-            silent.add(client)
-            return client in self._dead
+        def is_dead(view: Membership, client: int) -> bool:
+            incarnation = client, view.timeline.life(client, view.tick)
+            silent.add(incarnation)
+            return incarnation in self._dead
 
-        silent, start = set[int](), time.thread_time()
+        silent, start = set[Incarnation](), time.thread_time()
         for number in list(self._loops):
-            self.clients[number].peer.poll(self.now(), is_dead)
+            self.clients[number].peer.poll(self.now(), partial(is_dead, self.clients[number].view))
             self.flush(self.clients[number])
             self._stir_if_ready(number)
         if silent - self._silent:
@@ -212,8 +220,9 @@ class MpiHost(Host):
             with contextlib.suppress(OSError):
                 orders, self._leased_at = Orders.read(control, self._signalled()), now
                 control.show_life(self.recorder.record_files)
-                self._dead = set(filter(self._has_died, silent := self._silent))
-                doubts = {client: doubts.get(client, 0) + passed for client in silent - self._dead}
+                silent = self._silent
+                self._dead = {incarnation for incarnation in silent if self._has_died(*incarnation)}
+                doubts = {client: doubts.get(client, 0) + passed for client, _ in silent - self._dead}
                 with self._changed:
                     self.obey(orders)
             stuck, exchanges = stuck + passed if exchanges == self._exchanges else 0, self._exchanges

@@ -64,13 +64,16 @@ def threads_for(world: World, clients: int, crowd: int | None = None) -> int:
     return max(1, int((1 / np.array(sharing)[mine]).sum() * present / (crowd or present) + 1e-9))
 
 
-def has_died(folder: RunFolder, launch: Launch, client: int) -> bool:
+def has_died(folder: RunFolder, launch: Launch, client: int, life: int) -> bool:
     """Whether a silent client is known to be dead. Silence alone may be a cut link, or a rank that is stuck in MPI."""
     record = read_record(folder, client)
     if record is None or record.state in ENDED:
         return False
-    if record.plays_dead or not (launch.live and launch.unlearns):
-        return record.plays_dead
+    # A scripted crash is no evidence against the client once it has rejoined.
+    if record.plays_dead and record.life == life:
+        return True
+    if not (launch.live and launch.unlearns):
+        return False
     if launch.id:
         return fates(testimonies(folder, launch.id)).get(record.rank or 0) in (Fate.KILLED, Fate.FROZEN)
     process = liveness.local_process(record)

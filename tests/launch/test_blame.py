@@ -1,8 +1,11 @@
 """Who is unlearned, given what the hosts' witnesses saw."""
 
+import json
+
 import pytest
 
 from mpiunlearn.launch.inquest import inquest
+from mpiunlearn.launch.rank import has_died
 from mpiunlearn.store import launches
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
@@ -50,6 +53,14 @@ def test_whoever_is_in_doubt_is_restarted(ranks, silent, expected):
 
 def test_a_node_whose_processes_the_scheduler_cleared_has_not_crashed():
     assert victims("K- ??", may_be_reaped=True) == [0]
+
+
+def test_a_scripted_crash_does_not_count_against_a_client_that_is_slow_to_rejoin(run):
+    folder = RunFolder(run().path)
+    record = folder.client_file(1)
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"state": "waiting"}))
+    launch = Launch(id="", seats=[], live=True)
+    assert [has_died(folder, launch, 1, life) for life in (0, 1)] == [True, False]
 
 
 def test_a_rank_of_an_earlier_launch_gives_up_and_cannot_fail_the_run(tmp_path):
