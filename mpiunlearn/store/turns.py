@@ -8,6 +8,7 @@ import contextlib
 import errno
 import os
 import random
+import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -44,7 +45,7 @@ def turn(*folders: RunFolder) -> Iterator[None]:
 @contextlib.contextmanager
 def turn_if_free(folder: RunFolder) -> Iterator[bool]:
     """Never waits. Yields False if any command, this one included, has its turn."""
-    if _ticket(folder).exists() or _try(folder):
+    if _ticket(folder).exists() or _try(folder, watch=False):
         yield False
         return
     try:
@@ -75,30 +76,42 @@ def _wait(folder: RunFolder) -> None:
         time.sleep(random.SystemRandom().uniform(0, 2 * POLL))
 
 
-def _try(folder: RunFolder) -> Process | None:
-    """Take the turn, or return the process that is in the way."""
+def _try(folder: RunFolder, watch: bool = True) -> Process | None:
+    """Take the turn, or return the process that is in the way.
+
+    To tell whether one on another host is alive takes seconds. Unless there is time to `watch` it, it counts as alive.
+    """
     mine = _ticket(folder)
-    if rival := _rival(mine):
-        return rival
-    try:
+    for ticket, process in _others(mine).items():
+        elsewhere = process.host != socket.gethostname()
+        if (elsewhere and not watch) or liveness.is_alive(process, ticket):
+            return process
+        with _if_writable():
+            ticket.unlink()
+    with _if_writable():
         mine.touch(PRIVATE_FILE)
+        # Of two that have come this far at once, at least one sees the other.
+        for process in _others(mine).values():
+            _give_up(folder)
+            return process
+    return None
+
+
+def _others(mine: Path) -> dict[Path, Process]:
+    others = {}
+    for ticket in set(mine.parent.glob(f"{TICKET} *")) - {mine}:
+        _, _, pid, born, host = ticket.name.split(" ", 4)
+        others[ticket] = Process(host=host, pid=int(pid), born=float(born))
+    return others
+
+
+@contextlib.contextmanager
+def _if_writable() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno not in UNWRITABLE:
             raise
-    if rival := _rival(mine):
-        _give_up(folder)
-    return rival
-
-
-def _rival(mine: Path) -> Process | None:
-    for ticket in set(mine.parent.glob(f"{TICKET} *")) - {mine}:
-        _, _, pid, born, host = ticket.name.split(" ", 4)
-        process = Process(host=host, pid=int(pid), born=float(born))
-        with contextlib.suppress(OSError):
-            if liveness.is_alive(process, ticket):
-                return process
-            ticket.unlink()
-    return None
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from data.clinics import SITES, patients, write_sites
-from results.stewards import SMALL, contents, delete_rows, forget, ids_file, verified
+from results.stewards import SMALL, contents, delete_rows, forget, ids_file, places_of, verified
 from sklearn.metrics import balanced_accuracy_score, recall_score, roc_auc_score
 from support import ENVIRONMENT, command, cut_back, finish, hashes, leave, spawn
 
@@ -67,17 +67,14 @@ def test_nothing_of_a_leaver_is_left_in_any_stayers_state(clinics, settings):
     assert verified(run, "--with-data") == 1
 
 
-@pytest.mark.parametrize(("column", "key"), [("ward", "data.levels.ward"), ("disease", "data.classes")])
-def test_a_level_or_class_that_only_the_leaver_had_is_owned_up_to(clinics, column, key):
+@pytest.mark.parametrize("column", ["ward", "disease"])
+def test_a_level_or_class_that_only_the_leaver_had_goes_with_it(clinics, column):
     east = patients("east")
-    east.loc[:9, column] = "rare"
+    east.loc[:9, column] = "seldom seen"
     run = clinics(east=east)
-    assert key in forget(run, "--client", "east")
-    [receipt] = run.receipts
-    assert (receipt["exact"], key in receipt["not_exact"][0]) == (False, True)
-    assert "Not forgotten exactly" in (run.path / "receipts/leave-2-0.html").read_text()
-    (run.path / "receipts/leave-2-0.json").write_text(json.dumps(receipt | {"exact": True}))
-    assert command("verify", run.path).exit_code == 1
+    assert "run.json" in places_of(run, "seldom seen")
+    forget(run, "--client", "east")
+    assert (run.receipts[0]["exact"], verified(run), places_of(run, "seldom seen")) == (True, 1, set())
 
 
 def test_forgetting_records_later_equals_never_having_had_them(clinics):
@@ -89,8 +86,8 @@ def test_forgetting_records_later_equals_never_having_had_them(clinics):
 
 def test_a_returning_site_gets_the_new_scaling(clinics):
     run = clinics(overrides={"events": [leave(1, "east"), leave(3, "east", "rejoin")]})
-    scalings = [checkpoints.read(RunFolder(run.path), run.status["tick"], c).facts.worker.scaling for c in range(3)]
-    assert scalings[0] == scalings[1] == scalings[2] is not None
+    scalings = [checkpoints.read(RunFolder(run.path), run.status["tick"], c).facts.worker.encoding for c in range(3)]
+    assert scalings[0] == scalings[1] == scalings[2] != {}
     assert "has since joined again" in (run.path / "receipts/leave-2-0.html").read_text()
 
 

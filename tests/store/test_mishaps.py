@@ -92,7 +92,7 @@ def test_a_branch_does_not_silently_undo_a_request(run, config_file, tmp_path, s
 
 def test_a_branch_keeps_what_forget_asked_of_its_parent(run):
     parent = run()
-    assert command("forget", parent.path, "--class", "3").exit_code == 0
+    assert command("forget", parent.path, "--class", "3", "--no-purge").exit_code == 0
     branch = run(rounds=5, start_from=parent.path)
     assert [c["samples"] for c in branch.status["clients"]] == [c["samples"] for c in parent.status["clients"]]
     with pytest.raises(mpiunlearn.InputError, match="class 3"):

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from data.clinics import patients
 from results.stewards import forget, ids_file, verified
 from support import command, finish, leave, spawn
 
@@ -89,7 +90,7 @@ def test_readers_wait_for_a_purge(clinics):
 
 @pytest.mark.parametrize(
     ("what", "last_file"),
-    [("--client", "leave-2-0.json"), ("--ids", "forget-2-1000.json"), ("--class", "forget-2-1000.json"),
+    [("--client", "leave-2-0.json"), ("--ids", "forget-2-1000.json"), ("--class", "forget-2-1000.html"),
      ("--ids", "forget-2-1000.salt"), ("--client", "leave-2-0.html")],
 )  # fmt: skip
 def test_the_same_command_finishes_a_forget_that_was_killed(clinics, what, last_file):
@@ -102,8 +103,10 @@ def test_the_same_command_finishes_a_forget_that_was_killed(clinics, what, last_
         rename, type(run.path).replace = os.replace, rename_and_die
         forget(run, *words)
 
-    run = clinics()
-    words = ["--client", "east", *{"--ids": [what, ids_file(run, "east-001")], "--class": [what, "yes"]}.get(what, [])]
+    east = patients("east")
+    east.loc[:9, "disease"] = "rare"
+    run = clinics(east=east)
+    words = ["--client", "east", *{"--ids": [what, ids_file(run, "east-011")], "--class": [what, "rare"]}.get(what, [])]
     (process := forked(forget_until_killed)).join(60)
     assert (process.exitcode, run.requests.outcome.tolist()) == (-signal.SIGKILL, ["pending"])
     assert command("verify", run.path).exit_code == 1
