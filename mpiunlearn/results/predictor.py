@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,7 @@ READING_KEYS = {"id", "text", "missing", "white"}
 VALUES_IN_A_BATCH, SMALLEST_BATCH, LARGEST_BATCH = 1 << 18, 16, 1024
 FAR_ABOVE_WHITE = 1.5
 
-Records = pd.DataFrame | str | Path | np.ndarray | Tensor | Sequence[Any] | pd.Series
+Records: TypeAlias = pd.DataFrame | str | Path | np.ndarray | Tensor | Sequence[Any] | pd.Series
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,7 +12,8 @@ def upgraded_facts(facts: dict[str, Any], path: Path) -> dict[str, Any]:
     if "encoding" in facts:
         return facts
     shape = facts["input_shape"]
-    encoding = {key: facts[key] for key in ("classes", "mean", "std", "white", "constant", "slack") if key in facts}
+    same_keys = ("classes", "mean", "std", "white", "constant", "slack")
+    encoding: dict[str, Any] = {key: facts[key] for key in same_keys if key in facts}
     encoding |= {
         "kind": facts.get("kind", "images" if len(shape) == 3 else "features"),
         "shape": shape,
