@@ -16,6 +16,9 @@ from mpiunlearn.data.twins import likeness
 ROUNDED_ID = re.compile(r"[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+|[0-9]{16,}\.0")
 MISSING_CODE = re.compile(r"-1|-?(?:9+(?:\.9+)?|99+[78]|7{3,}|8{3,})")
 LIMIT = re.compile(rf"[<>≤≥]=? ?{NUMBER}")
+DRESSED = re.compile(
+    r"[-+(]?[$€£¥]? ?-?([0-9]+|[0-9]{1,3}([,.' ][0-9]{3})+)([.,][0-9]+)?[-)]?(?P<unit> ?[%$€£¥]| [^\s\d]{1,8})?"
+)
 FEWEST_MEASUREMENTS = 8
 FEWEST_TO_AGREE = 10
 SURPRISE = 1e-3
@@ -59,6 +62,12 @@ def _screen_column(settings: DataSettings, table: Table, name: str) -> None:
                 f"{table.places[row]} has {words[row]!r:.40} among the numbers of {name}; write a number in its place,"
                 " list it under data.missing, or list the column's values under data.levels if they are categories"
             )
+        if table.holds(name) == "free text" and _are_dressed_numbers(set(words) - {""}):
+            row = (words != "").argmax()
+            raise InputError(
+                f"{table.places[row]} has {words[row]!r:.40} under {name}; save that column as plain numbers, without"
+                " units, brackets or separators for thousands, or leave it out by listing the others under data.columns"
+            )
         return
     if not settings.columns and numbers_identify(name, values):
         raise InputError(
@@ -79,6 +88,12 @@ def _stand_for_numbers(words: set[str], values: np.ndarray) -> bool:
     """Whether a column of measurements has words such as <5 or negative, however often they occur."""
     few_kinds = len(words) <= 3 or all(map(LIMIT.fullmatch, words))
     return few_kinds and len(np.unique(values)) >= FEWEST_MEASUREMENTS
+
+
+def _are_dressed_numbers(words: set[str]) -> bool:
+    """Such as 1,234.5, (7), 7- or 7 mg, which would be left out as free text. One unit must serve them all."""
+    found = [DRESSED.fullmatch(word) for word in words]
+    return all(found) and len({each["unit"] for each in found if each}) == 1
 
 
 def _missing_code(values: np.ndarray) -> float | None:

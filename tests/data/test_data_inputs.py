@@ -131,7 +131,7 @@ def test_the_backdoor_marks_one_clients_share(base):
     )
     changed = (clean.shard(1)["x"] != marked.shard(1)["x"]).any((1, 2, 3))
     assert (changed.sum(), set(marked.shard(1)["y"][changed])) == (30, {2})
-    assert np.allclose(marked.scaling.undo(marked.shard(1)["x"])[changed, :, -3:, -3:], 1)
+    assert np.allclose(marked.description.scaling.undo(marked.shard(1)["x"])[changed, :, -3:, -3:], 1)
     assert np.array_equal(clean.shard(0)["x"], marked.shard(0)["x"])
 
 

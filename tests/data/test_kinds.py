@@ -23,8 +23,8 @@ def on_arrays(tmp_path, x, y=None, data=(), **sections):
         tmp_path / "data.npz",
         x_train=x,
         y_train=y,
-        x_test=x,
-        y_test=np.roll(y, 1),
+        x_test=x[..., ::-1],
+        y_test=y,
         client_train=np.arange(len(x)) // 20,
     )
     data = {"path": tmp_path / "data.npz", "partition": {"kind": "given"}} | dict(data)
@@ -76,7 +76,7 @@ def test_the_names_of_medmnist(tmp_path, digits, base):
     named |= {f"{split}_labels": digits[f"y_{split}"][:, None] for split in ("train", "test")}
     np.savez(tmp_path / "med.npz", **named, val_images=digits["x_test"], val_labels=digits["y_test"][:, None])
     med, plain = (experiment_on({"path": path}, graph=PAIR) for path in (tmp_path / "med.npz", base["data"]["path"]))
-    assert med.description.digest == plain.description.digest
+    assert med.description.digests == plain.description.digests
     assert "val_images, val_labels" in check_data(med)[0]
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,6 @@ import pandas as pd
 import torch
 from support import ROOT, command
 
-from mpiunlearn.data.scaling import Scaling
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 
@@ -37,5 +37,5 @@ def test_the_clinics_train_and_their_export_predicts_raw_rows(tmp_path, monkeypa
     predicted = example["model"](torch.tensor([example["encode"](row) for row in rows.values()])).argmax(1)
     assert np.mean(np.array(example["facts"]["classes"])[predicted] == [r["diagnosis"] for r in rows.values()]) > 0.93
     experiment, facts = Experiment(load_config("clinics.yaml")), example["facts"]
-    shard = experiment.shard(0, Scaling(facts["mean"], facts["std"], facts["constant"]))
+    shard = experiment.shard(0, replace(experiment.description.encoding, mean=facts["mean"], std=facts["std"]))
     np.testing.assert_allclose([example["encode"](rows[name]) for name in shard["id"]], shard["x"], atol=1e-5)

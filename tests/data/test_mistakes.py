@@ -111,6 +111,8 @@ ALONE = [
     (sometimes("dose", -9999), r"line 5 has -9999 under dose.*data\.missing", {"missing": {"dose": []}}),
     (sometimes("age", 999), "999 under age", {"missing": []}),
     (below_limit, "'<58' among the numbers of age", {"levels": {"age": ["<58", 60]}}),
+    (lambda rows: rows.assign(dose=rows.dose.astype(str) + " mg"), "mg' under dose", {"columns": ["age"]}),
+    (lambda rows: rows.assign(fee=(rows.dose * 99 + 5000).map("{:,.2f}".format)), "under fee", {"columns": ["age"]}),
     (lambda rows: rows.assign(row=range(500, 540)), "row seems to number records", {"columns": ["row"]}),
     (lambda rows: rows.assign(patient_no=rows.index // 2 + 100), "patient_no seems to number", {"group": "patient_no"}),
     (lambda rows: rows.assign(disease=rows.index % 20 + 40), "20 different numbers", {"classes": [*range(40, 60)]}),
