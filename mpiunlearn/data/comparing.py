@@ -39,6 +39,7 @@ def screen_pool(pool: Pool) -> None:
         return
     public = _screened_public(settings)
     whole = replace(data, test=data.train[data.train.y < 0]) if public else data
+    sets_scaling = not data.test_is_held_out and data.kind in STANDARDISED and settings.normalise == "auto"
     with about("data.path", settings.path):
         screen(settings, whole)
         if _count_from_one([data.codes], public) and data.other_codes:
@@ -47,7 +48,7 @@ def screen_pool(pool: Pool) -> None:
             )
         if settings.owned and public:
             refuse_overlap(whole, public, f"data.test ({settings.test})")
-        elif settings.owned and not data.test_is_held_out and data.kind in STANDARDISED:
+        elif settings.owned and sets_scaling:
             refuse_overlap(replace(data, test=data.test[data.test.y < 0]), data, "its own test split")
     if not isinstance(data.train.x, Table):
         return
@@ -145,6 +146,8 @@ def _refuse_a_measured_label(settings: DataSettings, classes: list[str]) -> None
 def _refuse_other_units(name: str, sources: Mapping[str, Survey]) -> None:
     """Each site is held against the middle one. Those whose classes differ a lot may differ in anything."""
     deciles = {site: each.deciles[name] for site, each in sources.items() if name in each.deciles}
+    if any(each[0] < 0 for each in deciles.values()):
+        return  # on a scale with both signs, a ratio says nothing
     sites = sorted(deciles, key=lambda site: deciles[site][1])
     for site in sites:
         low, high = sorted((site, sites[len(sites) // 2]), key=sites.index)

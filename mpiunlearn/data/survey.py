@@ -87,10 +87,10 @@ def survey(settings: DataSettings, client: int, sought: Iterable[RecordId] = (),
 
 
 def deciles_of(rows: Rows) -> dict[str, list[float]]:
-    """The 1st, 5th and 9th deciles of the size of each measurement, to two digits. 0 is the same in any unit."""
+    """The 1st, 5th and 9th deciles of each measurement, to two digits. 0 is left out, as the same in any unit."""
     deciles = {}
     for name, numbers in zip(rows.x.names, rows.x.numbers.T, strict=True) if isinstance(rows.x, Table) else ():
-        sizes = np.abs(numbers[np.abs(numbers) > 0])
+        sizes = numbers[np.abs(numbers) > 0]
         if len(sizes) >= FEWEST_FOR_DECILES and len(np.unique(sizes)) >= FEWEST_MEASUREMENTS:
             deciles[name] = [float(f"{size:.2g}") for size in np.quantile(sizes, [0.1, 0.5, 0.9])]
     return deciles

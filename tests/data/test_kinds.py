@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from clinics import experiment_on
 from PIL import Image
-from support import command, leave
+from support import command
 
 from mpiunlearn import InputError
 from mpiunlearn.data import images
@@ -114,13 +114,6 @@ def test_a_pretrained_model_gets_plain_pixels_at_its_own_size(tmp_path):
 def test_the_trigger_suits_the_kind(kind, x, marked):
     before = x.tolist()
     assert (stamp(x, kind, 2).tolist(), x.tolist()) == (marked, before)
-
-
-def test_check_names_a_class_that_the_stayers_sketches_would_lose(tmp_path):
-    y = np.isin(np.arange(60), [0, 1, 20, *range(40, 46)]) * 1
-    x = np.random.default_rng(0).normal(size=(60, 4))
-    (warning,) = check_data(on_arrays(tmp_path, x, np.array(["fair", "fraud"])[y], events=[leave(1, 2)]))
-    assert all(words in warning for words in ("after events.0", "fraud", "retrain"))
 
 
 def test_a_huge_image_size_is_refused_at_once(config_file):

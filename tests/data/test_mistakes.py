@@ -147,6 +147,19 @@ def test_a_mistake_between_sites_or_owners(tmp_path, change, words, meant):
     refused_unless_meant(data, words, meant, graph=PAIR)
 
 
+def test_a_shift_on_a_scale_with_both_signs_is_no_other_unit(tmp_path):
+    assert "dose" in experiment_on(write_sites(tmp_path, north=NORTH.assign(dose=NORTH.dose + 6))).description.columns
+
+
+def test_a_test_split_that_sets_the_scaling_must_not_hold_the_owners_samples(tmp_path):
+    x, y = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40) % 2
+    np.savez(tmp_path / "all.npz", x_train=x, y_train=y, x_test=x[:9], y_test=y[:9], client_train=np.arange(40) // 20)
+    data = {"path": tmp_path / "all.npz", "partition": {"kind": "given"}}
+    with pytest.raises(InputError, match="shares records with its own test split"):
+        _ = experiment_on(data, graph=PAIR).description
+    assert experiment_on(data | {"normalise": "none"}, graph=PAIR).description.shape == [3]
+
+
 def test_a_test_set_in_other_units(tmp_path):
     change, words, meant = BETWEEN[0]
     change(patients("west")).to_csv(tmp_path / "test.csv")
