@@ -19,11 +19,21 @@ def check(experiment: Experiment) -> list[str]:
         raise InputError(
             f"ranks: {ranks} is more than the {experiment.clients} clients, and each rank needs one; {mend}"
         )
+    _check_rejoins(experiment)
     experiment.config.traces.check(tracing.known(experiment))
     warnings = [*check_methods(experiment), *check_solving(experiment), *check_privacy(experiment)]
     warnings += [*check_data(experiment), *check_model(experiment)]
     warnings += _check_watching(experiment)
     return warnings + check_graph(experiment.graph, experiment.description.client_names)
+
+
+def _check_rejoins(experiment: Experiment) -> None:
+    for event in experiment.script.events:
+        if event.after_death:
+            raise InputError(
+                f"events.{event.serial}: in a new run, client {experiment.name_of(event.client)} can rejoin only after"
+                " a leave or a crash (not a kill). If it has died in a run, `run` takes this event with that --out"
+            )
 
 
 def _check_watching(experiment: Experiment) -> list[str]:

@@ -45,6 +45,8 @@ def _refuse_classes_without_outputs(experiment: Experiment) -> None:
             present -= set() if event.action == "forget" else {event.client}
             outputs = public | held[sorted(present)].any(axis=0)
             continue
+        if event.after_death:
+            outputs = public | held[sorted(present - {event.client})].any(axis=0)
         present.add(event.client)
         if lost := np.array(data.classes)[held[event.client] & ~outputs].tolist():
             raise InputError(

@@ -60,17 +60,15 @@ def script_events(events: Sequence[EventSettings], clients: int, rounds: int, na
             script.append(Event(serial, event.round, event.action, ALL_CLIENTS))
             continue
         client = client_number(names, clients, event.client, f"{where}.client")
-        script.append(Event(serial, event.round, event.action, client, lives[client]))
+        after_death = event.action == "rejoin" and away.get(client) not in ("leave", "crash")
+        script.append(Event(serial, event.round, event.action, client, lives[client], after_death))
         if event.action == "join":
             if away.pop(client, None) != "join":
                 raise InputError(f"{where}: client {event.client} can join only once; after a leave, use rejoin")
         elif away.get(client) == "join":
             raise InputError(f"{where}: client {event.client} has not joined by round {event.round}")
         elif event.action == "rejoin":
-            if away.pop(client, None) not in ("leave", "crash"):
-                raise InputError(
-                    f"{where}: client {event.client} can rejoin only after a leave or a crash (not a kill)"
-                )
+            away.pop(client, None)
             lives[client] += 1
         elif client in away:
             raise InputError(f"{where}: client {event.client} has gone by round {event.round}")

@@ -156,7 +156,7 @@ def _wrong_combinations(phase: Phase, method: Method, situation: Situation, is_l
 
 
 def _nearest(value: object, choices: Sequence[str]) -> str:
-    meant = SYNONYMS.get(str(value))
+    meant = SYNONYMS.get(str(value), "")
     return suggestion(meant if meant in choices else str(value), choices)
 
 

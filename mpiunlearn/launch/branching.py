@@ -8,7 +8,9 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.events import DEPARTURES
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
+from mpiunlearn.launch.rejoining import arrivals_agree, new_rejoins, refuse_lost_classes, refuse_the_withdrawn
+from mpiunlearn.protocol.membership import Memory
+from mpiunlearn.protocol.plan import ALL_CLIENTS, Event, Request
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import read_receipts
@@ -29,9 +31,15 @@ def branch_point(experiment: Experiment, parent: RunFolder) -> int:
     if experiment.script.latecomers != old.script.latecomers:
         raise InputError(f"--from: other clients join late in {parent.path}, so it trained differently from the start")
     same_recipe = all(getattr(ours, key) == getattr(theirs, key) for key in ("unlearning", "train", "traces"))
+    revivals = [event for event in experiment.script.events if event.after_death]
+    added = {event.serial for event in new_rejoins(experiment, old) if event.after_death}
+    for event in revivals:
+        refuse_the_withdrawn(experiment, parent, event)
     for tick in reversed(checkpoints.ticks(parent)):
         facts = checkpoints.whole_facts(parent, tick)
         if not facts or facts.round > ours.rounds:
+            continue
+        if revivals and not _lets_rejoin(experiment, old, checkpoints.common_memory(parent, tick), revivals):
             continue
         done = facts.round
         if facts.pristine and all(event.round >= done for event in ours.events):
@@ -40,12 +48,23 @@ def branch_point(experiment: Experiment, parent: RunFolder) -> int:
                     f"--from: {parent.path} has trained all {done} rounds, so `train` would change nothing"
                 )
             return tick
-        pasts = [
-            [(serial, e) for serial, e in enumerate(config.events) if e.round <= done] for config in (ours, theirs)
-        ]
-        if same_recipe and pasts[0] == pasts[1]:
+        our_past = [(serial, e) for serial, e in enumerate(ours.events) if e.round <= done and serial not in added]
+        if same_recipe and our_past == [(serial, e) for serial, e in enumerate(theirs.events) if e.round <= done]:
+            for event in (event for event in revivals if event.serial in added):
+                refuse_lost_classes(experiment, parent, event, tick)
             return tick
+    if revivals:
+        raise InputError(
+            f"events.{revivals[0].serial}: no checkpoint of {parent.path} fits this config and follows a crash of"
+            f" client {experiment.name_of(revivals[0].client)}. A branch that starts before the crash needs no rejoin"
+        )
     raise InputError(f"--from: {parent.path} has no whole checkpoint from before this config's first event")
+
+
+def _lets_rejoin(experiment: Experiment, old: Experiment, memory: Memory, rejoins: list[Event]) -> bool:
+    """Whether a checkpoint knows of the crashes that these events follow, and they leave its past as it was."""
+    known = {notice.key for notice in memory.notices}
+    return all(("crash", e.client, e.life) in known for e in rejoins) and arrivals_agree(experiment, old, memory)
 
 
 def refuse_returns(experiment: Experiment, parent: RunFolder, tick: int) -> None:

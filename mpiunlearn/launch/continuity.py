@@ -9,6 +9,7 @@ from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.launch.news import news_for
+from mpiunlearn.launch.rejoining import check_resumed_rejoins, differ_only_in_rejoins
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.requests import on_record
@@ -51,7 +52,8 @@ def edges_of(experiment: Experiment) -> list[list[int]]:
 
 def refuse_differences(experiment: Experiment, other: RunFolder, flag: str) -> None:
     stored = stored_experiment(other)
-    changed = (key for key in _differing_keys(stored.config, experiment.config) if not key.startswith(MAY_CHANGE))
+    may_change = (*MAY_CHANGE, "events") if differ_only_in_rejoins(experiment, stored) else MAY_CHANGE
+    changed = (key for key in _differing_keys(stored.config, experiment.config) if not key.startswith(may_change))
     if key := branching_key(stored.config, experiment) if flag == "--from" else next(changed, None):
         old, new = (flattened(each.config.plain()).get(key) for each in (stored, experiment))
         raise InputError(f"{flag}: {other.path} holds a run with {key} = {old!r:.200}, not {new!r:.200}; {ANEW[flag]}")
@@ -59,6 +61,8 @@ def refuse_differences(experiment: Experiment, other: RunFolder, flag: str) -> N
         raise InputError(f"{flag}: the graph has changed since {other.path} was run; {ANEW[flag]}")
     if flag == "--out" and experiment.config.rounds < (rounds := stored.config.rounds):
         raise InputError(f"--out: {other.path} holds a run with rounds = {rounds}, which can only grow; {ANEW[flag]}")
+    if flag == "--out" and experiment.config.events != stored.config.events:
+        check_resumed_rejoins(experiment, stored, other)
 
 
 def refuse_changed_data(experiment: Experiment, other: RunFolder, tick: int | None, flag: str) -> None:

@@ -14,13 +14,17 @@ Combine = Literal["mix", "adopt", "none"]
 
 @dataclass(frozen=True)
 class Event:
-    """A line of the script. `life` is the incarnation of the client that it concerns."""
+    """A line of the script. `life` is the incarnation of the client that it concerns.
+
+    A rejoin `after_death` follows the end of the client's process, so only a later launch than that can have it.
+    """
 
     serial: int
     round: int
     action: str
     client: int
     life: int = 0
+    after_death: bool = False
 
 
 @dataclass(frozen=True)

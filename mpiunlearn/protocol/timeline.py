@@ -128,6 +128,8 @@ class Timeline:
         self._outdated, self._cut_short = self._training is not None, False
         self._gone: dict[tuple[int, int], str] = {}
         self._carried: list[Request] = []
+        self._forgets = {n.key: n for n in self._waiting if n.kind == "forget"}
+        self._covered: dict[int, list[Notice]] = {}
         self._round = 0
         while self._extend():
             pass
@@ -223,9 +225,18 @@ class Timeline:
         self._unjoined.discard(event.client)
         if event.action == "rejoin":
             self._returned.setdefault(event.client, []).append(self.end)
+            self._waiting += self._covered.pop(event.client, [])
+        if event.after_death:
+            self._events += [replace(e, life=event.life + 1) for e in self._missed_forgets(event)]
         self._members = including(self._members, frozenset([event.client]))
         self._outdated = True
         self._emit(event.action, event.client)
+
+    def _missed_forgets(self, rejoin: Event) -> list[Event]:
+        """What the script had this client forget while it was dead."""
+        begun = {r.serial for attempt in self.attempts for r in attempt.batch if r.cause == "forget"}
+        own = (e for e in self._script.events if e.client == rejoin.client and e.life <= rejoin.life)
+        return [e for e in own if e.action == "forget" and e.serial not in begun]
 
     def _run_again(self, final: Job) -> None:
         """With no request. If news spoils it, the ticks until that news falls due stay as they were."""
@@ -243,6 +254,8 @@ class Timeline:
             return False
         if event.action == "join" or not gone:
             return event.action == "join" and not gone
+        if event.after_death:
+            return self._gone[event.client, event.life] == "crash"
         # A process that died unscripted is not there to come back.
         return self._gone[event.client, event.life] == "leave" or self.is_scripted(event.client, event.life)
 
@@ -258,7 +271,10 @@ class Timeline:
             due, self._carried = due + self._carried, []
             self._outdated, self._cut_short = self._outdated or self._cut_short, False
         crashed = {r.client for r in due if r.cause == "crash"}
-        # A crash covers whatever else its client had asked for.
+        # A crash covers whatever else its client had asked for, until it comes back with those rows.
+        for client in crashed:
+            covered = {r.key for r in due if r.client == client} & self._forgets.keys()
+            self._covered.setdefault(client, []).extend(self._forgets[key] for key in sorted(covered))
         unique = {r.key: r for r in due if r.cause == "crash" or r.client not in crashed}
         return [replace(r, owner_present=self._owner_present(r)) for _, r in sorted(unique.items())]
 

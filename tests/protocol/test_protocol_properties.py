@@ -5,10 +5,12 @@ import random
 
 import networkx as nx
 import pytest
-from simulation import PHASES, RARE, Network, served
+from simulation import PHASES, RARE, Network, planner, served
 
 from mpiunlearn.experiment.events import EventSettings, script_events
+from mpiunlearn.protocol.ledger import Notice
 from mpiunlearn.protocol.peer import Mode
+from mpiunlearn.protocol.timeline import Script
 
 STORIES = int(os.environ.get("PROTOCOL_STORIES", "240"))
 
@@ -97,6 +99,17 @@ def test_a_declined_request_is_served_from_the_next_tick_on(leaver, attempts):
     network = Network(nx.cycle_graph(5), 6, script, "choosy", random.Random(0)).play()
     for stayer in (2, 3, 4):
         assert [(a.start, a.job.method) for a in network.clients[stayer].view.timeline.attempts] == attempts
+
+
+def test_what_a_dead_client_was_to_forget_is_served_when_it_returns():
+    forget = EventSettings(round=3, client=1, action="forget", samples=[0])
+    events = script_events([forget, EventSettings(round=4, client=1, action="rejoin")], 3, 5)
+    script = Script(frozenset(range(3)), 5, events, planner("builder"))
+    timeline = script.timeline([Notice("forget", 1, 1000, 2, 2), Notice("crash", 1, 0, 2, 2)])
+    assert timeline.at(5).joiner == 1
+    assert [a.name for a in timeline.attempts] == ["2 builder crash-1-0", "6 builder forget-1-0 forget-1-1000"]
+    withdrawn = script.timeline([Notice("leave", 1, 0, 2, 2)])
+    assert withdrawn.at(withdrawn.end).members == {0, 2}
 
 
 def test_on_arrival_starts_a_hop_a_round():
