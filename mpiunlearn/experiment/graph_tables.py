@@ -122,7 +122,7 @@ def _edge_list(cells: "DataFrame") -> nx.Graph:
             raise InputError(f"line {number}: expected two client numbers, not {' '.join(row)!r:.60}")
         if ends[0] == ends[1]:
             raise InputError(f"line {number}: client {ends[0]} is linked to itself")
-        if numbered and min(ends) < 0:
+        if numbered and any(end < 0 for end in ends if end):
             raise InputError(f"line {number}: clients are numbered from 0 or 1")
         graph.add_edge(*ends, weight=float(row[2]) if width == 3 else 1)
     if width == 3 and _lists_neighbours(cells.to_numpy()):

@@ -35,7 +35,7 @@ class Views:
             Slot(layer, name, tensor, views[id(tensor)])
             for layer in module.modules()
             for name, tensor in chain(layer._parameters.items(), layer._buffers.items())
-            if id(tensor) in views
+            if tensor is not None and id(tensor) in views
         ]
 
     def replacements(self) -> list[tuple[Tensor, Tensor]]:
