@@ -17,6 +17,7 @@ from mpiunlearn.common.arrays import Arrays, nest, pack, under, unpack
 from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.survey import Survey
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.experiment.origins import limits_of_exactness
 from mpiunlearn.learning.processor import describe_processor
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.learning.training import Descent, alone
@@ -323,6 +324,11 @@ class Learning:
         for account in accounts:
             account.model_sha256, account.computed_on, account.finished = model, processor, time.time()
             account.caveats = notes
+        if job.proof and self.id == lowest(step.stayers):
+            for request, account in zip(job.requests, accounts, strict=True):
+                reasons, assumptions = limits_of_exactness(self.experiment, [request])
+                account.not_exact = sorted({*account.not_exact, *reasons})
+                account.caveats = notes + assumptions
 
     def weights_digest(self) -> str:
         return self.household.snapshots.digest_of(self._weights())

@@ -9,6 +9,7 @@ from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.experiment.graphs import check_graph
 from mpiunlearn.experiment.method_checks import check_methods
 from mpiunlearn.experiment.model_checks import check_model
+from mpiunlearn.experiment.origins import check_origin
 from mpiunlearn.experiment.privacy_checks import check_privacy, check_solving
 
 
@@ -23,7 +24,7 @@ def check(experiment: Experiment) -> list[str]:
     experiment.config.traces.check(tracing.known(experiment))
     warnings = [*check_methods(experiment), *check_solving(experiment), *check_privacy(experiment)]
     warnings += [*check_data(experiment), *check_model(experiment)]
-    warnings += _check_watching(experiment)
+    warnings += [*check_origin(experiment), *_check_watching(experiment)]
     return warnings + check_graph(experiment.graph, experiment.description.client_names)
 
 

@@ -66,6 +66,8 @@ class Experiment:
         self._events = dict(enumerate(config.events))
         self.look_up: Callable[[int], EventSettings | Mapping[str, Any]] = self._events.__getitem__
         """Finds the event of a request that came after the start, by its serial."""
+        self.recorded_origin: Mapping[str, Any] = {}
+        """Whose data the initial weights held at earlier launches, as `run.json` has it."""
 
     @cached_property
     def federation(self) -> Federation:

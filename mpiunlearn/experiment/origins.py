@@ -43,11 +43,11 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 def initial_origin(experiment: Experiment) -> Origin:
-    """What the files of `model.pretrained` and `model.weights` say of themselves, as they are now."""
-    model, origin = experiment.config.model, Origin()
+    """What the files of `model.pretrained` and `model.weights` say of themselves, or said at an earlier launch."""
+    model, origin = experiment.config.model, msgspec.convert(experiment.recorded_origin, Origin)
     if model.pretrained:
         origin += _origin_of(locate(model)[0], model.pretrained)
-    if model.weights:
+    if model.weights and (model.weights.exists() or not experiment.recorded_origin):
         origin += _origin_of(model.weights, str(model.weights))
     return origin
 

@@ -17,6 +17,7 @@ from mpiunlearn.data.description import Description
 from mpiunlearn.data.survey import Survey
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.experiment.origins import initial_origin
 from mpiunlearn.experiment.pinning import pinned
 from mpiunlearn.launch.branching import branch_point, inherit, refuse_returns, refuse_unknown_ids
 from mpiunlearn.launch.continuity import edges_of, refuse_changed_data, refuse_differences
@@ -54,6 +55,7 @@ def experiment_for(
         config, stored_graph(earlier) if same_fedavg else None, description=Description(**earlier.manifest["data"])
     )
     experiment.look_up = partial(event_on_record, earlier)
+    experiment.recorded_origin = earlier.manifest.get("origin", {})
     refuse_differences(experiment, earlier, "--out" if earlier is folder else "--from")
     return experiment
 
@@ -191,6 +193,7 @@ def _lay_out(
         "config": config,
         "clients": experiment.clients,
         "edges": edges_of(experiment),
+        "origin": msgspec.to_builtins(initial_origin(experiment)),
         "data": asdict(experiment.description),
         "parent": parent,
         "resume_tick": tick,

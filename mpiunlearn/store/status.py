@@ -89,10 +89,13 @@ def read_status(folder: RunFolder, records: Records | None = None) -> Status:
     due = purging(folder, [request.id for request in served]) if notes_purges(folder) else set()
     asked = {each.name for each in on_record(folder) if each.purge is not None}
     proofs = [request for request in served if request.exact and request.ticks[1] >= purged.checkpoints]
+    # A later restart goes back to the initial weights, which may hold an earlier request's data.
+    from_an_export = bool(folder.manifest.get("origin", {}).get("trained_on"))
     for request in served:
         end = request.ticks[1]
         request.purged = end <= purged.checkpoints
-        request.covered_by = proofs[0].id if proofs and end < purged.checkpoints else None
+        if proofs and end < purged.checkpoints and (request.exact or not from_an_export):
+            request.covered_by = proofs[0].id
         uncertified = request.id in asked and not (folder.receipts / f"{request.id}.html").exists()
         if uncertified or (request.id in due and end > done):
             request.outcome = "pending"

@@ -34,6 +34,7 @@ def stored_experiment(folder: RunFolder, initial_weights: bool = True) -> Experi
     config = load_config(document, None if needed else {"model.weights": None})
     experiment = Experiment(config, stored_graph(folder), Description(**manifest["data"]))
     experiment.look_up = partial(event_on_record, folder)
+    experiment.recorded_origin = manifest.get("origin", {})
     return experiment
 
 

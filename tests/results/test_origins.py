@@ -85,3 +85,32 @@ def test_an_exported_folder_and_data_in_one_place(run, base, pretrained, tmp_pat
     experiment = experiment_on(base["data"], model={"pretrained": folder}, graph={"clients": 4})
     reasons, assumptions = limits_of_exactness(experiment, [Request("leave", 3, 0)])
     assert "digits.npz" in reasons[0] and pretrained("vit") in assumptions[0]
+
+
+def test_what_the_initial_weights_have_learnt_is_not_forgotten_exactly(clinics, tmp_path):
+    export = exported(clinics(), tmp_path / "a.safetensors")
+    config = SMALL | {"data": written(tmp_path, bern="1.csv", graz="2.csv", linz="3.csv", North="4.csv")}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    assert "trained on north" in command("check", tmp_path / "config.yaml", f"model.weights={export}").output
+    run = mpiunlearn.run(config, tmp_path / "run", {"model.weights": export}, quiet=True)
+    forget(run, "--client", "graz")
+    assert command("verify", run.path).exit_code == 0
+    assert "trained on north, south, east; it is assumed" in (run.path / "receipts/leave-1-0.html").read_text()
+    forget(run, "--client", "North")
+    assert run.requests.exact.tolist() == [True, False]
+    assert "export that was trained on north, and" in (run.path / "receipts/leave-3-0.html").read_text()
+    assert command("verify", run.path).exit_code == 1
+    forget(run, "--client", "linz")
+    assert [request["covered_by"] for request in run.status["requests"]] == ["leave-2-0", None, None]
+
+
+def test_a_run_remembers_its_origin_when_the_file_is_replaced_or_gone(clinics, tmp_path):
+    first = clinics()
+    start = exported(first, tmp_path / "a.safetensors")
+    second = train(tmp_path / "second", written(tmp_path, graz="1.csv", linz="2.csv"), start)
+    forget(first, "--client", "east")
+    exported(first, start)
+    assert "east" in sites_in(exported(second, tmp_path / "b.safetensors"))
+    start.unlink()
+    assert sites_in(exported(second, tmp_path / "b.safetensors")) == ["north", "south", "east", "graz", "linz"]
+    assert export_facts(tmp_path / "b.safetensors")["origin"]["unknown_weights"] == []
