@@ -18,5 +18,7 @@ def pinned(config: Config, earlier: Mapping[str, Any] | None) -> Config:
     if model.pretrained:
         if earlier and not model.revision and earlier["model"].get("pretrained") == model.pretrained:
             model = model.model_copy(update={"revision": earlier["model"]["revision"]})
+        if earlier and "colours" not in model.model_fields_set:
+            model = model.model_copy(update={"colours": earlier["model"].get("colours", model.colours)})
         model = model.model_copy(update={"revision": locate(model)[1]})
     return config.model_copy(update={"train": train, "model": model})

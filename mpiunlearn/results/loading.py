@@ -96,7 +96,8 @@ def _module_in_file(path: Path, model: ModelSettings, encoding: Encoding, seed: 
 
 
 def _module_in_folder(path: Path, model: ModelSettings, encoding: Encoding) -> nn.Module:
-    own = ModelSettings(pretrained=str(path.absolute()), image_size=model.image_size, max_tokens=model.max_tokens)
+    preparation = model.model_dump(include={"image_size", "colours", "max_tokens"})
+    own = ModelSettings(pretrained=str(path.absolute()), **preparation)
     module = load_pretrained(own, encoding.kind, len(encoding.classes))
     if module.left_fresh:
         raise ValueError(f"it lacks {module.left_fresh[0]}")

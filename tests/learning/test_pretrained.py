@@ -13,6 +13,7 @@ from mpiunlearn import InputError
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.experiment.pinning import pinned
+from mpiunlearn.store.migrations.manifest import upgraded_model
 
 TEXTS = sentences(12)
 PICTURES = {"x": np.random.default_rng(0).random((6, 3, 8, 8), np.float32), "y": np.arange(6) % 3}
@@ -96,6 +97,26 @@ def test_a_saved_folder_prepares_images_as_training_did(pretrained, tmp_path, na
     # The processor rounds to whole bytes when it resizes.
     torch.testing.assert_close(pixels, theirs, atol=1.5 / 255 / min(module.framing.std), rtol=0)
     torch.testing.assert_close(AutoModelForImageClassification.from_pretrained(tmp_path)(pixels).logits, logits)
+
+
+@pytest.mark.parametrize("name", IMAGE_FAMILIES)
+def test_colours_reach_a_model_as_its_own_processor_gives_them(pretrained, name):
+    from transformers import AutoImageProcessor
+
+    image = Image.new("RGB", (40, 40), (200, 90, 20)).convert("L" if name == "grey" else "RGB")
+    arrays = PICTURES | {"x": PICTURES["x"][:, : len(image.getbands())]}
+    pixels, _ = pixels_that_enter(trainer_for(arrays, {"pretrained": pretrained(name)}).whole_model(), image)
+    own = AutoImageProcessor.from_pretrained(pretrained(name))(image, return_tensors="pt")["pixel_values"]
+    torch.testing.assert_close(pixels, own, atol=1e-4, rtol=1e-4)
+
+
+def test_a_run_that_began_with_plain_colours_keeps_them(pretrained):
+    config = load_config({"model": {"pretrained": pretrained("mobilevit")}})
+    earlier = pinned(config, None).plain()
+    del earlier["model"]["colours"]
+    model = pinned(config, earlier | {"model": upgraded_model(earlier["model"])}).plain()["model"]
+    pixels, _ = pixels_that_enter(trainer_for(PICTURES, model).whole_model(), Image.new("RGB", (40, 40), (255, 51, 0)))
+    assert pixels[0, :, 0, 0].tolist() == pytest.approx([1, 0.2, 0], abs=1e-5)
 
 
 def test_the_head_is_fresh_even_if_its_size_fits_and_the_image_size_can_change(pretrained):

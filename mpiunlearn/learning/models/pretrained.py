@@ -109,13 +109,17 @@ def _sees_images(folder: Path) -> bool:
 
 @dataclass(frozen=True)
 class Framing:
-    """`size` is the shorter side, or the height and width. `crop` is then cut from the centre."""
+    """`size` is the shorter side, or the height and width. `crop` is then cut from the centre.
+
+    Pixels from 0 to 1 become (x - mean) / std. With `bgr`, the order of the channels is then reversed.
+    """
 
     size: list[int]
     crop: list[int]
     bicubic: bool
     mean: list[float]
     std: list[float]
+    bgr: bool = False
 
     @property
     def channels(self) -> int:
@@ -127,6 +131,7 @@ def framing_of(settings: ModelSettings) -> Framing | None:
     folder, _ = locate(settings)
     if not _sees_images(folder):
         return None
+    bgr = False
     if timm := _read(folder / "config.json").get("pretrained_cfg"):
         crop = timm.get("input_size", [3, 224, 224])[1:]
         size = [int(side / timm.get("crop_pct", 0.875)) for side in crop]
@@ -141,12 +146,27 @@ def framing_of(settings: ModelSettings) -> Framing | None:
                 size = [int(size[0] / share)] if size[0] < 384 else crop
             bicubic = own.resample in (3, "bicubic")
             mean, std = (own.image_mean, own.image_std) if own.do_normalize else ([0.0], [1.0])
+            if settings.colours == "own":
+                mean, std = _with_further_steps(own, np.array(mean), np.array(std))
+                bgr = bool(getattr(own, "do_flip_channel_order", False))
             # One number may stand for all channels.
             channels = _read(folder / "config.json").get("num_channels") or 3
             mean, std = (np.resize(values, channels) for values in (mean, std))
     if settings.image_size:
         size = crop = [settings.image_size] * 2
-    return Framing(size, crop, bicubic, np.ravel(mean).tolist(), np.ravel(std).tolist())
+    return Framing(size, crop, bicubic, np.ravel(mean).tolist(), np.ravel(std).tolist(), bgr)
+
+
+def _with_further_steps(own: Any, mean: np.ndarray, std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The one mean and deviation that have the effect of all that a processor does to a pixel's value."""
+    white = 255 * own.rescale_factor if own.do_rescale else 255
+    if getattr(own, "do_flip_channel_order", False):  # MobileViT's never normalises
+        mean, std = np.zeros(1), np.ones(1)
+    if own.do_rescale and getattr(own, "rescale_offset", False):  # EfficientNet's may shift, and divide again
+        mean = mean + 1
+    if getattr(own, "include_top", False):
+        std = std * np.array(own.image_std)
+    return mean / white, std / white
 
 
 def _processor(folder: Path) -> Any:
@@ -157,19 +177,20 @@ def _processor(folder: Path) -> Any:
 
 def _processor_for(framing: Framing) -> Any:
     """A processor that does just what `ImageClassifier` does. A model's own may have further steps."""
-    from transformers import BitImageProcessor  # it resizes, crops and normalises, each in the usual way
+    from transformers import BitImageProcessor, MobileViTImageProcessor  # both resize and crop in the usual way
 
     def named(sides: list[int]) -> dict[str, int]:
         return {"shortest_edge": sides[0]} if len(sides) == 1 else {"height": sides[0], "width": sides[1]}
 
-    return BitImageProcessor(
-        size=named(framing.size),
-        crop_size=named(framing.crop),
-        resample=3 if framing.bicubic else 2,
-        image_mean=framing.mean,
-        image_std=framing.std,
-        do_convert_rgb=framing.channels == 3,
-    )
+    steps: dict[str, Any] = {
+        "size": named(framing.size),
+        "crop_size": named(framing.crop),
+        "resample": 3 if framing.bicubic else 2,
+        "do_convert_rgb": framing.channels == 3,
+    }
+    if framing.bgr:
+        return MobileViTImageProcessor(rescale_factor=1 / (255 * framing.std[0]), **steps)
+    return BitImageProcessor(image_mean=framing.mean, image_std=framing.std, **steps)
 
 
 def _sides(size: Any) -> list[int]:
@@ -197,7 +218,8 @@ class ImageClassifier(Pretrained):
         mode = InterpolationMode.BICUBIC if framing.bicubic else InterpolationMode.BILINEAR
         x = images.center_crop(images.resize(x, framing.size, mode), framing.crop)
         x = x.expand(-1, framing.channels, -1, -1) if x.shape[1] == 1 else x
-        return self.model(pixel_values=images.normalize(x, framing.mean, framing.std), **self.arguments).logits
+        x = images.normalize(x, framing.mean, framing.std)
+        return self.model(pixel_values=x.flip(1) if framing.bgr else x, **self.arguments).logits
 
     def save(self, folder: Path, classes: Sequence[str]) -> None:
         size, config = self.framing.size, self.model.config

@@ -46,6 +46,8 @@ class ModelSettings(Settings):
     """The adapters of `trainable: lora`."""
     image_size: int | None = Field(default=None, ge=8, le=1024)
     """The side in pixels at which a pretrained model sees whole images; by default it resizes and crops its own way."""
+    colours: Literal["own", "plain"] = "own"
+    """A pretrained model's `own` order and range of colours, or `plain` RGB with only its mean and deviation."""
     max_tokens: int | None = Field(default=None, ge=3, le=32768)
     """Longer texts are cut to this many tokens; by default the model's own limit, up to 512."""
     pooling: Literal["auto", "classifier", "mean", "first", "last", "max"] = "auto"

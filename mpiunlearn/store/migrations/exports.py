@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from mpiunlearn.store.folder import check_version
+from mpiunlearn.store.migrations.manifest import upgraded_model
 
 
 def upgraded_facts(facts: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def upgraded_facts(facts: dict[str, Any], path: Path) -> dict[str, Any]:
         "wide_white": facts.get("white_of_16_bit_files", 65535),
         "cropped": _crops(facts, path),
     }
-    return facts | {"encoding": encoding, "reading": {}, "seed": 0}
+    return facts | {"encoding": encoding, "reading": {}, "model": upgraded_model(facts["model"]), "seed": 0}
 
 
 def _crops(facts: dict[str, Any], path: Path) -> bool:

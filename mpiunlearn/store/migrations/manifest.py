@@ -23,7 +23,12 @@ def upgrade(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
     data["public_classes"] = old["public"]["classes"] if old.get("public") else [] if owned else old["classes"]
     data["from_clients"] = _from_clients(old, data["public_classes"], owned) if not config.get("privacy") else []
     data["served_as_encoded"] = _served(folder)
-    return manifest | {"data": data}
+    return manifest | {"data": data, "config": config | {"model": upgraded_model(config["model"])}}
+
+
+def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
+    """Those releases gave every pretrained model plain colours."""
+    return model | {"colours": "plain"} if model.get("pretrained") else model
 
 
 def _from_clients(old: dict[str, Any], public_classes: list[str], owned: bool) -> list[str]:
