@@ -30,10 +30,10 @@ def load_npz(path: Path, settings: DataSettings, codes: Sequence[int], public: b
     arrays, unused = _arrays(path, settings, public)
     kind: str = settings.kind
     kind = _kind_of(arrays["x_train"]) if kind == "auto" else kind
-    x_train, y_train = _inputs(arrays["x_train"], "x_train", kind), _column(arrays["y_train"], "y_train")
+    x_train, y_train = checked_samples(arrays["x_train"], "x_train", kind), _column(arrays["y_train"], "y_train")
     x_test, y_test = x_train[:0], y_train[:0]
     if "x_test" in arrays:
-        x_test, y_test = _inputs(arrays["x_test"], "x_test", kind), _column(arrays["y_test"], "y_test")
+        x_test, y_test = checked_samples(arrays["x_test"], "x_test", kind), _column(arrays["y_test"], "y_test")
     owners = _column(arrays["client_train"], "client_train") if "client_train" in arrays else None
     tags = ("id_train", "id_test", "group_train", "group_test")
     ids, test_ids, groups, test_groups = (_ids(arrays[key], key) if key in arrays else None for key in tags)
@@ -79,7 +79,7 @@ def npz_inputs(path: Path, settings: DataSettings) -> tuple[np.ndarray, np.ndarr
     """The samples of a file that needs no labels, and their ids. Of a file with a test split, only that is read."""
     arrays, _ = _arrays(path, settings, public=True, labelled=False)
     kind = _kind_of(arrays["x_train"]) if settings.kind == "auto" else settings.kind
-    x = _inputs(arrays["x_train"], "x", kind)
+    x = checked_samples(arrays["x_train"], "x", kind)
     ids = _ids(arrays["id_train"], "the ids") if "id_train" in arrays else None
     if ids is not None and len(ids) != len(x):
         raise InputError(f"there are {len(ids)} ids for {len(x)} samples")
@@ -130,7 +130,7 @@ def _kind_of(x: np.ndarray) -> str:
     return "features" if x.ndim == 2 else "images"
 
 
-def _inputs(x: np.ndarray, name: str, kind: str) -> np.ndarray:
+def checked_samples(x: np.ndarray, name: str, kind: str) -> np.ndarray:
     if x.dtype.kind not in "buif" or not 2 <= x.ndim <= 4 or not x.size:
         raise InputError(f"{name} must be numbers, N x features or N images; it is {x.dtype} of shape {x.shape}")
     if x.ndim not in DIMENSIONS.get(kind, ()):

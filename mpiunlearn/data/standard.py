@@ -15,6 +15,7 @@ from mpiunlearn.data.dataset import Dataset, Rows
 
 EMBEDDED = "mnist-5k"
 TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
+CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
 DIGITS = [str(digit) for digit in range(10)]
 CLOTHES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 IDX_FILES = ["train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"]
@@ -36,6 +37,9 @@ def fetch(name: str, root: Path) -> str:
     try:
         load_standard(name, root)
     except InputError:
+        place = root / CIFAR_FOLDERS.get(name, f"{TORCHVISION[name]}/raw")
+        if any(place.glob("*")):
+            raise InputError(f"--root: {place} holds files that are not a whole {name}; move them away") from None
         try:
             for train in (True, False):
                 _torchvision_class(name)(str(root), train=train, download=True)

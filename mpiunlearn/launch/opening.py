@@ -26,7 +26,7 @@ from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.store import checkpoints, metrics, releases
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.damage import resume_point
-from mpiunlearn.store.folder import FORMAT_VERSION, Parent, RunFolder, publish, write_json
+from mpiunlearn.store.folder import DRAFTS, FORMAT_VERSION, Parent, RunFolder, publish, write_json
 from mpiunlearn.store.receipts import drop_receipts_after, read_receipts
 from mpiunlearn.store.records import MEASURES, ClientStatus, News, RequestStatus, Status
 from mpiunlearn.store.requests import event_on_record, on_record, purging, read_purged
@@ -179,7 +179,7 @@ def _lay_out(
             shutil.rmtree(checkpoints.directory(folder, later))
     metrics.set_damaged_aside(folder)
     metrics.rewind(source or folder, folder, -1 if tick is None else tick)
-    for stale in (*folder.path.rglob(".*.part"), folder.audit_file, *folder.clients.glob("*.json")):
+    for stale in (*folder.path.rglob(DRAFTS), folder.audit_file, *folder.clients.glob("*.json")):
         stale.unlink(missing_ok=True)
     drop_receipts_after(folder, tick or 0)
     if read_purged(folder).checkpoints > (tick or 0):

@@ -17,7 +17,7 @@ from mpiunlearn.data.columns import Table
 from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.images import white_of
 from mpiunlearn.data.names import listed
-from mpiunlearn.data.npz import _inputs as checked_samples
+from mpiunlearn.data.npz import checked_samples
 from mpiunlearn.data.reading import read_inputs
 from mpiunlearn.data.settings import DataSettings
 

@@ -16,6 +16,8 @@ from mpiunlearn.common.errors import InputError, RunError
 from mpiunlearn.store.migrations.manifest import upgrade
 
 FORMAT_VERSION = 3
+DRAFTS = f".{'[0-9a-f]' * 32}.part"
+"""The names of files that `publish` had not finished."""
 Result = TypeVar("Result")
 DESCRIPTORS = Path("/proc/self/fd")
 PRIVATE_FILE, PRIVATE_DIRECTORY = 0o600, 0o700

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from mpiunlearn.store import checkpoints, metrics, releases
-from mpiunlearn.store.folder import RunFolder, publish, sync_directory, write_json
+from mpiunlearn.store.folder import DRAFTS, RunFolder, publish, sync_directory, write_json
 from mpiunlearn.store.receipts import strip_receipts
 from mpiunlearn.store.records import Purged, RequestStatus, Status
 from mpiunlearn.store.requests import on_record, purging, read_purged, request_file, scripted_for, write_request
@@ -68,7 +68,7 @@ def _delete_reports(folder: RunFolder) -> None:
 
 def _delete_leftovers(folder: RunFolder) -> None:
     """Files that were set aside or never finished, and messages, which may quote the data."""
-    unfinished = [*folder.path.rglob(".*.part"), *folder.metrics.glob("*.damaged")]
+    unfinished = [*folder.path.rglob(DRAFTS), *folder.metrics.glob("*.damaged")]
     for path in (*unfinished, *folder.control.glob("features-*"), folder.log_file):
         path.unlink(missing_ok=True)
     if (error := folder.control / "error.txt").exists():

@@ -20,7 +20,7 @@ from mpiunlearn.launch.opening import experiment_for, refuse_another_experiment
 from mpiunlearn.launch.runner import Progress, quietly, run_job
 from mpiunlearn.report.page import write_report
 from mpiunlearn.store.control import Control
-from mpiunlearn.store.folder import RunFolder, publish
+from mpiunlearn.store.folder import RunFolder, publish, read_json
 from mpiunlearn.store.status import failure_of, read_status
 from mpiunlearn.study.design import Design, Task
 from mpiunlearn.study.search import pick
@@ -34,6 +34,8 @@ def conduct(design: Design, out: Path, jobs: int, only: int | None, progress: Pr
     """`redo` allows finished runs to be done again if a plugin that they used has changed."""
     if only is not None and only >= len(design.parts):
         raise InputError(f"--task: the study's tasks are numbered 0 to {len(design.parts) - 1}")
+    if (out / STUDY_FILE).exists():
+        read_json(out / STUDY_FILE)  # refuses another program's file
     ours = (out / STUDY_FILE).exists() or not out.exists() or (out.is_dir() and not any(out.glob("[!.]*")))
     if not ours:
         raise InputError(f"--out: {out} exists and is not a study folder; name a new or empty one")

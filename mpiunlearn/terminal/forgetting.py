@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from mpiunlearn.common.console import say
 from mpiunlearn.common.errors import Exit, InputError, RunError
+from mpiunlearn.protocol.plan import ALL_CLIENTS
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import Status
@@ -19,6 +20,7 @@ def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -
     leavers = {asked.client for asked in requests if asked.cause == "leave"}
     if leavers & scripted_for(folder, status, "rejoin"):
         say("warning: an event of the run's config has this client rejoin; it is then learnt from anew", error=True)
+    _warn_of_spent_budgets(folder, status, requests)
     if is_live(folder, status):
         return _leave_to_the_run(status, names)
     from mpiunlearn.store.settling import settle
@@ -39,6 +41,22 @@ def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -
     if len(served) == len(names):
         return Exit.FINISHED
     return Exit.STOPPED if status.state == "stopped" else Exit.DEGRADED
+
+
+def _warn_of_spent_budgets(folder: RunFolder, status: Status, requests: Sequence[Asked]) -> None:
+    """Under privacy, a client that cannot pay for another release is left out of the model."""
+    if not status.delta:
+        return
+    from mpiunlearn.store import releases
+
+    owners = {asked.client for asked in requests if asked.cause == "forget"}
+    for client in status.active:
+        if owners & {client.id, ALL_CLIENTS} and not releases.left(folder, client.id):
+            say(
+                f"warning: {client.name or f'client {client.id}'} has used up its privacy budget (privacy.releases)."
+                " To serve this request, all its rows are left out of the model from now on",
+                error=True,
+            )
 
 
 def _status_without_orphans(folder: RunFolder) -> Status:

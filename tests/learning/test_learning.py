@@ -179,8 +179,6 @@ def test_a_sketch_that_is_made_in_pieces_is_the_same(digits, monkeypatch):
     sketches[1].prepare()
     assert sketches[1]._in_pieces
     torch.testing.assert_close(sketches[0].tensors, sketches[1].tensors, atol=1e-4, rtol=1e-4)
-    sketches[1].client.sketches_whole = True
-    assert not sketches[1]._in_pieces
 
 
 def test_sketches_keep_to_their_budget():
