@@ -21,4 +21,8 @@ def pinned(config: Config, earlier: Mapping[str, Any] | None) -> Config:
         if earlier and "colours" not in model.model_fields_set:
             model = model.model_copy(update={"colours": earlier["model"].get("colours", model.colours)})
         model = model.model_copy(update={"revision": locate(model)[1]})
-    return config.model_copy(update={"train": train, "model": model})
+    traces = config.traces
+    if earlier and "start" not in traces.synthetic.model_fields_set:
+        synthetic = traces.synthetic.model_copy(update={"start": earlier["traces"]["synthetic"]["start"]})
+        traces = traces.model_copy(update={"synthetic": synthetic})
+    return config.model_copy(update={"train": train, "model": model, "traces": traces})

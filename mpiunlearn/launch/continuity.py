@@ -8,6 +8,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.launch.lost_sites import missing_files, without_files
 from mpiunlearn.launch.news import news_for
 from mpiunlearn.launch.rejoining import check_resumed_rejoins, differ_only_in_rejoins
 from mpiunlearn.store import checkpoints
@@ -72,6 +73,8 @@ def refuse_changed_data(experiment: Experiment, other: RunFolder, tick: int | No
     present = set(range(experiment.clients) if tick is None else checkpoints.clients_at(other, tick))
     present -= {item.client for item in news if item.needs_nothing}
     try:
+        if config.transport == "memory" and (lost := without_files(experiment, present)):
+            raise InputError(missing_files(experiment, other, lost))
         for client in sorted(present) if not config.data.sites or config.transport == "memory" else ():
             check_rows(experiment, other, tick, client)
         if not experiment.federation.public_intact():

@@ -1,7 +1,6 @@
 """`mpiunlearn run`, as the owner of a job."""
 
 import contextlib
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -107,15 +106,9 @@ def _carry_out(
 
 def checked(experiment: Experiment, computes_here: bool = True) -> list[str]:
     """Raise InputError for what cannot run, and return warnings for what can."""
-    wanted, gpus = experiment.config.device, os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    if computes_here and wanted == "cuda":
-        choose_device(wanted, 0)
-    warnings = check(experiment)
-    if wanted == "auto" and gpus not in ("", "-1", "NoDevFiles") and choose_device(wanted, 0).type == "cpu":
-        warnings.append(
-            f"device: CUDA_VISIBLE_DEVICES is {gpus}, but PyTorch can use no GPU, so clients run on the CPU"
-        )
-    return warnings
+    if computes_here:
+        choose_device(experiment.config.device, 0)
+    return check(experiment)
 
 
 @contextlib.contextmanager

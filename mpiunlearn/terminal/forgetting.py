@@ -1,15 +1,15 @@
 """`mpiunlearn forget`: record a request and, unless the run is live, serve it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mpiunlearn.common.console import say
 from mpiunlearn.common.errors import Exit, InputError, RunError
-from mpiunlearn.protocol.plan import ALL_CLIENTS
+from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import Status
-from mpiunlearn.store.requests import Asked, scripted_for
+from mpiunlearn.store.requests import Asked, on_record, scripted_for
 from mpiunlearn.store.status import failure_of, is_live, read_status
 
 ORPHANS_END_WITHIN = 30.0
@@ -36,7 +36,7 @@ def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -
             raise
         return _leave_to_the_run(status, names)  # another command was quicker
     progress.summary(folder, status)
-    served = sorted(names & {request.id for request in status.served})
+    served = sorted(_as_served(folder, names) & {request.id for request in status.served})
     say(*(f"The certificate is {folder.path / 'receipts' / name}.html" for name in served))
     if len(served) == len(names):
         return Exit.FINISHED
@@ -57,6 +57,13 @@ def _warn_of_spent_budgets(folder: RunFolder, status: Status, requests: Sequence
                 " To serve this request, all its rows are left out of the model from now on",
                 error=True,
             )
+
+
+def _as_served(folder: RunFolder, names: Iterable[str]) -> set[str]:
+    """The ids under which these requests are served. A crash covers the leave of a client that cannot come back."""
+    crashes = (asked for asked in on_record(folder) if asked.cause == "crash")
+    covers = {Request("leave", crash.client, crash.serial).name: crash.name for crash in crashes}
+    return {covers.get(name, name) for name in names}
 
 
 def _status_without_orphans(folder: RunFolder) -> Status:
@@ -95,7 +102,8 @@ def _serve(folder: RunFolder, names: list[str], hosts: str | None) -> Status:
     except InputError as error:
         cause = str(error)
     if cause:
-        files = ", ".join(f"{folder.path / 'requests' / name}.json" for name in names)
+        recorded = sorted({*names, *_as_served(folder, names)})
+        files = ", ".join(f"{folder.path / 'requests' / name}.json" for name in recorded)
         # Once it is begun, checkpoints refer to it.
         otherwise = f"; or, to withdraw the request, delete {files}" * (set(names) <= read_status(folder).not_begun)
         raise RunError(

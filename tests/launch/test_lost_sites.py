@@ -3,14 +3,16 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 
 import pytest
 from data.clinics import write_sites
 from results.stewards import SMALL
-from support import Slow, command
+from support import ROOT, Slow, command
 
 import mpiunlearn
+from mpiunlearn.store.folder import RunFolder
 
 
 def advice_in(output):
@@ -49,9 +51,17 @@ def test_a_method_that_needs_the_leaver_falls_back_if_its_file_is_gone(sites, tm
     words += ("unlearning.method=pga", "unlearning.fallback=retrain")
     assert command(*words).exit_code == 0
     (tmp_path / "east.csv").unlink()
-    command("forget", out, "--client", "east", "--reason", "Closed down")
+    [advice] = advice_in(command(*words, "rounds=6").output)
+    forgotten = command(*advice, "--reason", "Closed down")
+    assert (forgotten.exit_code, "receipts/crash-2-0.html" in forgotten.output) == (0, True), forgotten.output
     assert outcomes(out) == ("finished", [(2, "crash", "retrain", "served")])
     assert "Closed down" in (out / "receipts/crash-2-0.html").read_text()
+
+
+def test_a_stored_run_does_not_unlearn_the_dead_only_because_that_was_the_default(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/released/format-2-run.tar.xz", tmp_path)
+    assert "on_crash: unlearn" in (tmp_path / "packed/config.yaml").read_text()
+    assert RunFolder(tmp_path / "packed").manifest["config"]["failures"]["on_crash"] == "restart"
 
 
 class RunsOutOfMemory(Slow):
@@ -69,7 +79,7 @@ def test_a_client_that_dies_again_and_again_is_named_and_can_be_forgotten(config
     stopped = command(*words)
     assert (stopped.exit_code, outcomes(out)) == (1, ("failed", [])), stopped.output
     assert advice_in(stopped.output) == [["forget", str(out), "--client", "2"]]
-    command(*advice_in(stopped.output)[0])
+    assert command(*advice_in(stopped.output)[0]).exit_code == 0
     assert outcomes(out)[1] == [(2, "crash", "rebuild", "served")]
     command(*words, "transport=memory")
     assert outcomes(out) == ("finished", [(2, "crash", "rebuild", "served")])

@@ -23,7 +23,12 @@ def upgrade(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
     data["public_classes"] = old["public"]["classes"] if old.get("public") else [] if owned else old["classes"]
     data["from_clients"] = _from_clients(old, data["public_classes"], owned) if not config.get("privacy") else []
     data["served_as_encoded"] = _served(folder)
-    return manifest | {"data": data, "config": config | {"model": upgraded_model(config["model"])}}
+    # `unlearn` was the default, and so is no sign that anybody asked for it. A resume takes the user's own config.
+    config = config | {
+        "failures": config["failures"] | {"on_crash": "restart"},
+        "model": upgraded_model(config["model"]),
+    }
+    return manifest | {"data": data, "config": config}
 
 
 def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
