@@ -30,7 +30,7 @@ def check(experiment: Experiment) -> list[str]:
 
 def _check_rejoins(experiment: Experiment) -> None:
     for event in experiment.script.events:
-        if event.after_death:
+        if event.after_death and experiment.is_new:
             raise InputError(
                 f"events.{event.serial}: in a new run, client {experiment.name_of(event.client)} can rejoin only after"
                 " a leave or a crash (not a kill). If it has died in a run, `run` takes this event with that --out"

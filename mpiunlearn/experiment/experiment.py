@@ -51,6 +51,8 @@ class Experiment:
         surveys: Sequence[Survey] | None = None,
     ) -> None:
         self.config, self._description, self._surveys = config, description, surveys
+        self.is_new = description is None
+        """Whether it starts from nothing, rather than from a stored run."""
         fedavg, averages = config.mixing == "fedavg", config.unlearning.build().learner is Learner
         self.graph = graph or build_graph(config.graph, fedavg, config.seed, config.data.site_names, hubs=averages)
         self.clients = len(self.graph)

@@ -104,7 +104,8 @@ def _refuse_the_absent(status: Status, client: int) -> None:
 
 def _staying(folder: RunFolder, status: Status) -> list[int]:
     going = {r.client for r in status.requests if r.cause != "forget" and (r.round is None or r.outcome == "pending")}
-    going |= {asked.client for asked in on_record(folder) if asked.cause == "crash"}
+    crashes = (asked for asked in on_record(folder) if asked.cause == "crash")
+    going |= {asked.client for asked in crashes if asked.serial >= (status.clients[asked.client].life or 0)}
     return [client.id for client in status.active if client.id not in going]
 
 

@@ -64,7 +64,9 @@ class Supervisor:
         self.control.report_error(why + how_to_forget(self.folder, lost, self.cluster.hosts))
 
     def _crashed(self) -> set[int]:
-        return {asked.client for asked in on_record(self.folder) if asked.cause == "crash"}
+        """Those who have died, and whom no event brings back."""
+        back = {(event.client, event.life) for event in self.experiment.script.events if event.after_death}
+        return {a.client for a in on_record(self.folder) if a.cause == "crash" and (a.client, a.serial) not in back}
 
     def _obstacle(self, relaunches: int, unexplained: list[int | None]) -> str | None:
         if not self.cluster.left:

@@ -15,6 +15,7 @@ from mpiunlearn.common.console import percent, say, table
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.launches import relaunch_reasons
 from mpiunlearn.store.records import RequestStatus, Status
+from mpiunlearn.store.requests import on_record, scripted_for
 from mpiunlearn.store.status import failure_of
 
 LOG_INTERVAL, LOG_SILENCE = 5.0, 30.0
@@ -176,6 +177,20 @@ def _by_site(folder: RunFolder, status: Status) -> Table:
     return table(["after" if latest.purged else "before to after", *columns.values()], rows)
 
 
+def _how_to_rejoin(folder: RunFolder, status: Status) -> list[str]:
+    """For the clients that were unlearned only because they died."""
+    lost = {r.client for r in status.served if r.cause == "crash" and not r.scripted}
+    lost -= {asked.client for asked in on_record(folder) if asked.cause == "leave"}
+    lost -= scripted_for(folder, status, "rejoin")
+    names = [c.name or c.id for c in status.clients if c.id in lost and c.state == "crashed"]
+    more = f" with rounds above {status.rounds}" if status.state == "finished" else ""
+    return [
+        f"To bring client {name} back, add {{round: {status.round}, client: {name}, action: rejoin}} to the end of"
+        f" `events`, and give the `run` command again{more}."
+        for name in names[:MOST_APART]
+    ]
+
+
 def summary(folder: RunFolder, status: Status) -> None:
     """The closing words of a run."""
     from mpiunlearn.store.metrics import means_by_tick
@@ -203,6 +218,7 @@ def summary(folder: RunFolder, status: Status) -> None:
     say(*([requests_table(status)] if status.requests else []), *_purge_lines(status))
     say(*(f"warning: {whom}: {caveat}" for whom, r in served for caveat in r.caveats))
     say(*(f"warning: {whom} was not forgotten exactly: {why}" for whom, r in served for why in r.not_exact))
+    say(*_how_to_rejoin(folder, status))
     if status.delta:
         say(f"No client has spent more than epsilon = {status.epsilon:g}, at delta = {status.delta:g}.")
     ending = "Stopped with a checkpoint; the same command continues." if status.state == "stopped" else "Finished."
