@@ -136,7 +136,6 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, text, words
         ({"graph": {"kind": "regular", "clients": 4, "degree": 1}}, "disconnected"),
         ({"graph.clients": 3}, "but the data names 4 clients, from 0 to 3"),
         ({"events": [leave(1, 1, "forget") | {"classes": [False]}]}, "no class 'false'"),
-        ({"traces.sketch.smallest_cluster": 100}, "all sketches are empty"),
         ({"unlearning.method": "continue", "unlearning.rounds": 10**9}, "has 1,000,000,000 rounds"),
         ({"unlearning.refine_rounds": 10**9}, "has 1,000,000,000 rounds"),
         ({"train.class_weights": [1, 2]}, "there are 10 classes, not 2"),

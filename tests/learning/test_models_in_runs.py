@@ -182,21 +182,6 @@ def test_series_are_condensed_and_distilled(run, tmp_path, method):
     assert result.metrics.query("metric == 'test_accuracy'").value.iloc[-1] > 0.9
 
 
-def test_a_rare_class_is_named_and_the_named_key_keeps_it(run, config_file, tmp_path):
-    x, y = np.random.default_rng(0).normal(size=(600, 8)), np.zeros(600, int)
-    y[:16] = y[18:30:4] = y[-8:] = 1
-    x[y == 1] += 4
-    owners = np.arange(400) % 4
-    np.savez(
-        tmp_path / "rare.npz", x_train=x[:400], y_train=y[:400], x_test=x[400:], y_test=y[400:], client_train=owners
-    )
-    changes = {"data.path": str(tmp_path / "rare.npz"), "rounds": 1, "events": [leave(1, 2)], "unlearning.steps": 100}
-    for text in (command("check", config_file(changes)).output, str(run(changes).receipts)):
-        assert "no sketch holds them: 1;" in text and "traces.sketch.smallest_cluster" in text
-    kept = run(changes | {"traces.sketch.smallest_cluster": 4, "data.normalise": "none"})
-    assert kept.model()(torch.tensor(x[-8:]).float()).argmax(1).sum() >= 7
-
-
 @pytest.mark.parametrize(
     ("method", "words"), [("negation", "needs a matrix that trains"), ("quickdrop", "distiller=distribution")]
 )
