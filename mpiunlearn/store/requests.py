@@ -81,12 +81,12 @@ def request_file(folder: RunFolder, name: str) -> Path:
 
 def write_request(folder: RunFolder, asked: Asked) -> None:
     """The site's list comes first, so that no request is ever on record without its ids."""
-    document = {"format_version": FORMAT_VERSION} | asked.plain()
+    document = asked.plain()
     if asked.ids:
         listed = _read_list(folder, asked.client) | {str(asked.serial): asked.ids}
         write_json(_list_file(folder, asked.client), {"format_version": FORMAT_VERSION, "ids": listed}, indent=1)
         del document["event"]["ids"]
-    write_json(request_file(folder, asked.name), document, indent=1)
+    write_json(request_file(folder, asked.name), {"format_version": FORMAT_VERSION} | document, indent=1)
 
 
 def _list_file(folder: RunFolder, client: int) -> Path:

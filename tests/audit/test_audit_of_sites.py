@@ -21,11 +21,12 @@ def clinics(tmp_path):
         table |= {f"test {n}": rng.normal(ill + 3 * number, 1) for n in range(4)} | {"ward": rng.choice(["a", "b"], 80)}
         pd.DataFrame(table).to_csv(tmp_path / f"{number}.csv", index=False)
     data = {"sites": {site: tmp_path / f"{n}.csv" for n, site in enumerate(SITES)}, "label": "ill", "id": "record"}
+    data["may_differ"] = [f"test {n}" for n in range(4)]
     config = {"data": data, "transport": "memory", "rounds": 6, "canary": {"client": "east"}}
     run = mpiunlearn.run(config, tmp_path / "run", quiet=True)
     (tmp_path / "ids.txt").write_text("\n".join(RECORDS))
     for what in (["--client", "east"], ["--ids", tmp_path / "ids.txt"]):
-        assert command("forget", run.path, *what).exit_code == 0
+        assert command("forget", run.path, *what, "--no-purge").exit_code == 0
     return run
 
 
