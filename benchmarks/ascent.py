@@ -21,7 +21,7 @@ import mpiunlearn
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.training import descend
+from mpiunlearn.learning.steps import descend
 
 LEAVER, CPU = 8, torch.device("cpu")
 OURS = {"width": 16, "samples": 8000, "batch": 32, "ascent": 32, "steps": 16, "rate": 0.02}
@@ -49,18 +49,18 @@ def config(width, samples):
 @cache
 def consensus(width):
     experiment = Experiment(load_config("dinu", config(width, OURS["samples"])))
-    trainer = experiment.client(0, CPU)
-    pool = Samples.join([trainer.samples(experiment.shard(client)) for client in range(experiment.clients)])
+    state = experiment.client(0)
+    pool = Samples.join([state.samples(experiment.shard(client)) for client in range(experiment.clients)])
     for rate, steps in ((0.1 * (16 / width) ** 0.5, 200), (0.02, 50)):
-        descend(trainer.network, islice(pool.forever(32, np.random.default_rng(steps)), steps), rate)
-    return trainer.network.array()
+        descend(state.network, islice(pool.forever(32, np.random.default_rng(steps)), steps), rate)
+    return state.network.array()
 
 
 def measure(out, method, width, samples, batch, ascent, steps, rate, recovery_batch=None):
     changes, rng = config(width, samples), np.random.default_rng(0)
     experiment = Experiment(load_config("dinu", changes))
-    trainer = experiment.client(LEAVER, CPU)
-    network, forget, test = trainer.network, trainer.data, trainer.samples(experiment.federation.test(500))
+    state = experiment.client(LEAVER)
+    network, forget, test = state.network, state.data, state.samples(experiment.federation.test(500))
     if method == "quickdrop":
         forget = Samples.join([part.draw(-(-len(part) // 50), rng) for _, part in forget.by_class()])
 

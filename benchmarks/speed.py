@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import thread_time
@@ -13,14 +14,14 @@ import textbook
 import torch
 from timing import spread, timed
 
-from mpiunlearn.client.exchange import Exchange
-from mpiunlearn.client.learning import Learning
+from mpiunlearn.client import frames, training
+from mpiunlearn.client.client import Client, Rules
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.augment import draw_siamese
+from mpiunlearn.learning.device import set_up
+from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.models.compiler import FLAGS
-from mpiunlearn.learning.processor import set_up
-from mpiunlearn.protocol.messages import Frame
 from mpiunlearn.protocol.timeline import Step
 
 CPU, BATCH, NEIGHBOURS = torch.device("cpu"), 128, 3
@@ -28,7 +29,7 @@ CPU, BATCH, NEIGHBOURS = torch.device("cpu"), 128, 3
 CLASSES, SCALE = 4, 0.0475
 
 
-def learning_of(width, steps, winograd=False):
+def client_of(width, steps, winograd=False):
     config = {
         "model": {"width": width, "winograd": winograd},
         "train": {"local_steps": steps, "augment": True, "by_class": True},
@@ -39,16 +40,16 @@ def learning_of(width, steps, winograd=False):
     dataset = experiment.federation.dataset
     chosen = dataset.y_train < CLASSES
     experiment.remaining = lambda *_: {
-        "x": experiment.federation.scaling.apply(dataset.x_train[chosen]),
+        "x": experiment.description.scaling.apply(dataset.x_train[chosen]),
         "y": dataset.y_train[chosen],
     }
-    return Learning(experiment, 0, CPU)
+    return Client(0, Rules.of(experiment), experiment, Executor())
 
 
 def round_speed(width, steps, repeats):
-    learning, model, rng = learning_of(width, steps), textbook.convnet(1, 10, width), np.random.default_rng(0)
-    entrants = {"by default": learning, "with model.winograd": learning_of(width, steps, winograd=True)}
-    data, trace, step = learning.trainer.data, learning.traces.get("synthetic"), Step("train", 0, frozenset(range(4)))
+    client, model, rng = client_of(width, steps), textbook.convnet(1, 10, width), np.random.default_rng(0)
+    entrants = {"by default": client, "with model.winograd": client_of(width, steps, winograd=True)}
+    data, trace, step = client.state.data, client.traces.get("synthetic"), Step("train", 0, frozenset(range(4)))
     pixels = torch.tensor(trace["x"], requires_grad=True)
     synthetic = pixels, torch.tensor(trace["y"]), torch.optim.SGD([pixels], 0.1, momentum=0.5)
 
@@ -59,11 +60,10 @@ def round_speed(width, steps, repeats):
         )
         textbook.exchange(model, NEIGHBOURS)
 
-    def ours(learning):
-        learning.train(step)
-        exchange = Exchange(learning)
-        frame = Frame(0, 0, NEIGHBOURS, weights=exchange.outgoing(step))
-        exchange.absorb(step, dict.fromkeys(range(1, NEIGHBOURS + 1), frame), NEIGHBOURS)
+    def ours(client):
+        training.train(client, step)
+        frame = replace(frames.frame(client, step, 0, False, False, None), degree=NEIGHBOURS)
+        frames.absorb(client, step, dict.fromkeys(range(1, NEIGHBOURS + 1), frame), NEIGHBOURS, None)
 
     works = [theirs, *(partial(ours, each) for each in entrants.values())]
     textbooks, *others = zip(
@@ -87,7 +87,7 @@ def peak(turns=20_000_000):
 def step_efficiency(width=128, repeats=7):
     # Two operations per multiply-add; the backward pass repeats each product twice, the first layer's once.
     operations = BATCH * 2 * (2 * 9 * width * 32**2 + 3 * 9 * width**2 * (16**2 + 8**2) + 3 * 16 * width * 10)
-    network, model, limit = learning_of(width, 1).trainer.network, textbook.convnet(1, 10, width), peak()
+    network, model, limit = client_of(width, 1).state.network, textbook.convnet(1, 10, width), peak()
     x, y, matrix = torch.randn(BATCH, 1, 28, 28), torch.randint(10, (BATCH,)), torch.randn(2048, 2048)
     works = {
         "a matrix product": (2 * 2048**3, lambda: matrix @ matrix),

@@ -52,7 +52,7 @@ PUBLIC = {
     "mpiunlearn.methods:Samples": "x y epoch",
     "mpiunlearn.methods:descend": "",
     "mpiunlearn.learning.network:Network": "parameters module gradient logits",
-    "mpiunlearn.learning.trainer:Trainer": "data classes network",
+    "mpiunlearn.learning.state:ClientState": "data classes network",
 }
 
 

@@ -7,14 +7,21 @@ import heapq
 import itertools
 import json
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 
 from mpiunlearn.client.client import Client, Rules
-from mpiunlearn.client.effects import Compute, Wait
+from mpiunlearn.client.effects import Compute, Train, Wait
 from mpiunlearn.client.host import Host
 from mpiunlearn.client.loop import rounds as round_loop
+from mpiunlearn.client.serving import HELD
+from mpiunlearn.common.arrays import nest
+from mpiunlearn.learning.executors.plain import Executor
+from mpiunlearn.protocol.membership import Membership, Memory
 from mpiunlearn.protocol.messages import Frame
+from mpiunlearn.protocol.peer import Peer
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Job, Phase
 from mpiunlearn.protocol.timeline import Script
 from mpiunlearn.protocol.topology import Topology
@@ -50,39 +57,44 @@ def planner(style):
     return plan
 
 
-class Influence:
-    """Stands in for `Learning`, its traces and its `Exchange`. Without `track`, the model stays empty."""
+class Influence(Client):
+    """A client without a model. Its methods stand in for the functions of the same names that the loop calls.
 
-    private = False
+    Without `track`, `reached` stays empty.
+    """
 
-    def __init__(self, me, clients, track):
-        self.me, self.clients, self.track = me, clients, track
-        self.reached, self.generation, self.traces = set(), 0, self
+    private, executor = False, Executor()
+
+    def __init__(self, me, rules, track):
+        self.id, self.rules, self.track = me, rules, track
+        self.view = Membership(me, rules.script, rules.topology, rules.on_arrival, Memory())
+        self.peer, self.life = Peer(self.view, rules.timeout), 0
+        self.accounts, self.figures, self.measured_at, self.saved_at = {}, {}, None, None
+        self.reached, self.generation, self.traces, self.meter = set(), 0, self, nullcontext
 
     def missing(self):
         return []
 
-    def get(self, name):
-        return {"ids": np.eye(1, self.clients, self.me, dtype=np.int64)[0], "y": np.zeros(1, np.int64)}
+    def contribution(self, step, name):
+        trace = {"ids": np.eye(1, len(self.rules.script.clients), self.id, dtype=np.int64)[0], "y": np.zeros(1, int)}
+        held = {f"{HELD}/{self.id}": np.arange(1 + (self.id in RARE))}
+        return trace if step.phase.sum else nest(str(self.id), trace) | held
 
-    def classes_to_keep(self):
-        return np.arange(1 + (self.me in RARE))
-
-    def return_empty_handed(self):
+    def arrive(self):
         self.reached = set()
 
     def announcement(self, request):
         return b"trace"
 
-    def enter(self, step, tick, begun):
+    def enter_tick(self, step, tick, begun):
         if step.phase and step.phase.restart and step.index == 0:
             self.reached, self.generation = set(), tick + 1
 
     def train(self, step):
-        self.reached |= {self.me} if self.track else set()
+        self.reached |= {self.id} if self.track else set()
 
-    def unlearn(self, step, payloads, pool, total, accounts):
-        if self.me not in step.actors:
+    def run_step(self, step, payloads, pool, total):
+        if self.id not in step.actors:
             return
         self.train(step)
         if pool or total:
@@ -90,30 +102,34 @@ class Influence:
             assert np.flatnonzero(counts == 1).tolist() == sorted(step.stayers), "each stayer counts once"
             self.reached = set(np.flatnonzero(counts).tolist()) if self.track else set()
 
-    def sign(self, step, accounts):
+    def note_result(self, step):
         pass
 
-    def let_go(self, may_return):
+    def depart(self, may_return):
         pass
-
-    def metered(self, work, *arguments):
-        return work(*arguments)
 
     def model(self, step):
         return json.dumps(sorted(self.reached)).encode()
 
-    def adopt_model(self, sender, weights):
-        self.reached = set(json.loads(weights))
+    def adopt_model(self, sender, model):
+        self.reached = set(json.loads(model))
 
     def frame(self, step, tick, greets_joiner, caches, averaged):
-        return Frame(tick, self.generation, weights=self.model(step), cache=b"trace" * (caches and step.round > 0))
+        return Frame(tick, self.generation, tensors=self.model(step), cache=b"trace" * (caches and step.round > 0))
 
     def absorb(self, step, frames, degree, hub):
         for frame in frames.values():
-            if step.joiner == self.me:
+            if step.joiner == self.id:
                 self.generation = frame.generation
             if frame.generation == self.generation and step.kind != "idle":
-                self.reached.update(json.loads(frame.weights))
+                self.reached.update(json.loads(frame.tensors))
+
+
+def _stand_in(work):
+    """The loop's work is a function of the client, or else plain packing and adding."""
+    return (
+        partial(getattr(Influence, work.func.__name__.lstrip("_")), *work.args) if isinstance(work, partial) else work
+    )
 
 
 def served(client):
@@ -132,8 +148,7 @@ class Network(Host):
         rules = Rules(
             script, Topology(graph, hubs), TIMEOUT, on_arrival, evaluate_every=1000, save_every=1000, cache_every=3
         )
-        models = (Influence(me, len(graph), track) for me in sorted(graph))
-        clients = (Client(model.me, rules, model, model) for model in models)
+        clients = (Influence(me, rules, track) for me in sorted(graph))
         super().__init__(clients, None, self._taking_time)
         self.rng, self.budgets, self.duplicates = rng, dict(budgets), duplicates
         self.clock, self.sent, self.links, self.dead = 0.0, Counter(), set(), set()
@@ -145,7 +160,8 @@ class Network(Host):
     def _taking_time(self, client):
         loop, answer = round_loop(client), None
         while effect := _resumed(loop, answer):
-            if isinstance(effect, Compute):
+            if isinstance(effect, Compute | Train):
+                effect = Compute(_stand_in(effect.work if isinstance(effect, Compute) else effect.submit))
                 # Now and then a client is slower than the timeout, which must not count as death.
                 seconds = 1.5 * TIMEOUT if self.rng.random() < 0.0005 else self.rng.random() / 4
                 self.at(self.clock + seconds, client.id, "wake")

@@ -1,14 +1,21 @@
 """Pretrained models of a few thousand random weights, saved as the real ones are, and models as users write them."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import nn
 
+from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.learning.algorithms.dpsgd import DPSGD
+from mpiunlearn.learning.components import Origin
+from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.models.settings import ModelSettings
-from mpiunlearn.learning.trainer import Trainer
-from mpiunlearn.learning.training import TrainSettings
+from mpiunlearn.learning.settings import TrainSettings
+from mpiunlearn.learning.state import ClientState
+from mpiunlearn.learning.steps import local_steps, run_steps
+from mpiunlearn.learning.tasks.classification import Classification
 
 TOPICS = {"fruit": ["apple", "pear", "plum"], "metal": ["iron", "zinc", "gold"], "river": ["nile", "rhine", "po"]}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "some", *(w for ws in TOPICS.values() for w in ws)]
@@ -90,13 +97,22 @@ def save_model(name, folder):
         (folder / "1_Pooling/config.json").write_text(json.dumps(modes))
 
 
-def trainer_for(arrays, model, kind="images", classes=3, **train):
-    class Source:
-        def shard(self, client):
-            return arrays
+def task_for(shape, model, kind="images", classes=3, device="cpu", **train):
+    encoding = Encoding(kind=kind, shape=shape, classes=list(map(str, range(classes))), mean=[0], std=[1])
+    return Classification(encoding, ModelSettings(**model), TrainSettings(**train), device=torch.device(device))
 
-    settings, shape = (ModelSettings(**model), TrainSettings(**train)), arrays["x"].shape[1:]
-    return Trainer(0, 0, torch.device("cpu"), *settings, shape, classes, False, Source(), kind)
+
+def client_for(arrays, model, kind="images", classes=3, **train):
+    task = task_for(arrays["x"].shape[1:], model, kind, classes, **train)
+    return ClientState(0, task, DPSGD(), Executor(task.device), SimpleNamespace(shard=lambda *_: arrays))
+
+
+def take_steps(client, data, round, rng, observe=None):
+    return run_steps(local_steps(client, data, round, rng, observe))
+
+
+def learnt(client):
+    return client.arrays(Origin.ALL_CLIENTS)
 
 
 def layers(shape, classes, outputs=None):

@@ -36,7 +36,10 @@ class Costs:
         # The first release timed all traces as one.
         recording = sum(own) if own else setup.get("seconds_distil", 0.0) * bool(ahead)
         recording += spent.get("seconds_distil", 0.0) * any(k.on_step is not Trace.on_step for k in traces.values())
-        prefixes, clients = ("learner/", *(f"traces/{name}/" for name in traces)), checkpoints.clients_at(folder, tick)
+        prefixes, clients = (
+            ("algorithm/", *(f"traces/{name}/" for name in traces)),
+            checkpoints.clients_at(folder, tick),
+        )
         stores = traces or self._subject.experiment.policy.training is not None
         stored = (checkpoints.read(folder, tick, client).arrays for client in clients if stores)
         size = sum(array.nbytes for arrays in stored for name, array in arrays.items() if name.startswith(prefixes))

@@ -113,7 +113,7 @@ class Auditor:
             return _Answers()
         probe, experiment = self._probe(scope, subject, tick), subject.experiment
         models: dict[int | None, list[int]] = {client: [client] for client in scope.stayers if client in stayers}
-        if experiment.policy.method.learner.averages:
+        if experiment.algorithm.averages:
             models[AVERAGE] = stayers
         request = Request(*row.key)
         views = {who: probe.view(subject.answers(probe, tick, group), request, who) for who, group in models.items()}

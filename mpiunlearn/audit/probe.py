@@ -8,13 +8,13 @@ import numpy as np
 
 from mpiunlearn.audit.reach import Reach
 from mpiunlearn.audit.scores import Predictions, Truth
-from mpiunlearn.common.arrays import Arrays, trace_digest
+from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.images import joined
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.learner import Learner
 from mpiunlearn.learning.samples import Samples
+from mpiunlearn.learning.state import ClientState
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 
 NO_OUTPUT = -1e4
@@ -71,11 +71,11 @@ class Probe:
     def owners(self, request: Request) -> Sequence[int]:
         return range(self._experiment.clients) if request.client == ALL_CLIENTS else [request.client]
 
-    def predict(self, learner: Learner) -> Predictions:
+    def predict(self, client: ClientState) -> Predictions:
         """Clients often hold the same model, and branches start from the same ones."""
-        key = trace_digest(learner.client.state()) + trace_digest(learner.state())
+        key = client.predictions_digest()
         if key not in self._known:
-            self._known[key] = {name: self._log_probabilities(learner, name) for name in self._sets}
+            self._known[key] = {name: self._log_probabilities(client, name) for name in self._sets}
         return self._known[key]
 
     def truth(self, request: Request, client: int | None = None) -> Truth:
@@ -138,13 +138,13 @@ class Probe:
         chosen = generator(0, EVERYONE, "audit subset").permutation(len(whole["y"]))[:limit]
         return {key: array[chosen] for key, array in whole.items()}
 
-    def _log_probabilities(self, learner: Learner, name: str) -> np.ndarray:
+    def _log_probabilities(self, client: ClientState, name: str) -> np.ndarray:
         if not len(self._sets[name]["y"]):
             return np.zeros((0, len(self._encoding.classes)))
         if name not in self._samples:
             public = name.startswith("test") and bool(self._experiment.description.test_digest)
-            self._samples[name] = learner.client.samples(self._sets[name], public)
-        logits = learner.logits_of(self._samples[name])
+            self._samples[name] = client.samples(self._sets[name], public)
+        logits = client.outputs(self._samples[name])
         answers = logits.double().nan_to_num(0, 1e30, -1e30).log_softmax(1).cpu().numpy()
         by_class, known = np.full((len(answers), len(self._encoding.classes)), NO_OUTPUT), self._outputs >= 0
         by_class[:, self._outputs[known]] = answers[:, known]

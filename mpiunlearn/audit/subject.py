@@ -10,14 +10,14 @@ from mpiunlearn.audit.scores import Predictions
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.processor import choose_device
+from mpiunlearn.learning.device import choose_device
 from mpiunlearn.protocol.plan import Request
 from mpiunlearn.results.run import Run
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import RequestStatus
 from mpiunlearn.store.status import read_status
-from mpiunlearn.store.stored import stored_encoding, stored_experiment, stored_learner
+from mpiunlearn.store.stored import stored_client, stored_encoding, stored_experiment
 
 MOST_STAYERS, FEWEST_STAYERS = 64, 8
 
@@ -100,5 +100,5 @@ class Subject:
         key = probe, tick, tuple(clients)
         if key not in self._answers:
             device = choose_device("cpu" if self.experiment.config.device == "cpu" else "auto", 0)
-            self._answers[key] = probe.predict(stored_learner(self.experiment, self.folder, tick, clients, device))
+            self._answers[key] = probe.predict(stored_client(self.experiment, self.folder, tick, clients, device))
         return self._answers[key]

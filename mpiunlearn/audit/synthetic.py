@@ -8,16 +8,16 @@ import torch
 
 from mpiunlearn.audit.fid import FeatureNetwork, fid
 from mpiunlearn.audit.subject import MOST_STAYERS, Subject
-from mpiunlearn.common.arrays import trace_digest, under
+from mpiunlearn.common.arrays import digest_of, under
 from mpiunlearn.common.console import say
 from mpiunlearn.common.seeds import generator
-from mpiunlearn.learning.processor import choose_device
+from mpiunlearn.learning.device import CPU, choose_device
+from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.samples import LazySamples, Samples
 from mpiunlearn.methods.rebuild import Rebuild, fit
 from mpiunlearn.protocol.plan import Request
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder, read_json, write_json
-from mpiunlearn.store.stored import CPU
 
 FITTING = Rebuild.Options(steps=200)
 MOST_FID_IMAGES = 1000
@@ -45,14 +45,14 @@ def assess(folder: RunFolder, name: str, features: FeatureNetwork | None) -> Qua
     if not owners or not (owners := subject.reach.among(owners)):
         return None
     experiment, encoding = subject.experiment, subject.encoding(tick)
-    trainer, size = experiment.client(owners[0], CPU, encoding=encoding), experiment.config.evaluation.audit_samples
+    reader, size = experiment.client(owners[0], encoding=encoding), experiment.config.evaluation.audit_samples
     forgets = [Request(*row.key) for row in subject.status.requests if row.cause == "forget"]
     others = sorted(set(range(experiment.clients)) - set(owners)) if not experiment.has_public_test else []
-    test = _in_memory(trainer.samples(experiment.federation.test(size, encoding, others)))
+    test = _in_memory(reader.samples(experiment.federation.test(size, encoding, others)))
     made, subsets, nearest, distances, held_out = [], [], [], [], []
     for client in owners:
         rows = experiment.planted(experiment.remaining(client, forgets, encoding), [client], encoding)
-        own, real = Samples.from_arrays(stored[client], CPU), _in_memory(trainer.samples(rows))
+        own, real = Samples.from_arrays(stored[client], CPU), _in_memory(reader.samples(rows))
         rng = generator(0, client, "audit synthetic")
         if not len(real):
             continue
@@ -66,18 +66,18 @@ def assess(folder: RunFolder, name: str, features: FeatureNetwork | None) -> Qua
             held_out.append(torch.cdist(unseen.x.flatten(1), real.x.flatten(1)).min(1).values)
     if not made or not len(test):
         return None
-    pool, subset, images = Samples.join(made), Samples.join(subsets), trainer.input_kind == "images"
+    pool, subset, images = Samples.join(made), Samples.join(subsets), reader.task.input_kind == "images"
     cache = folder.path / f"audit-{name}.json"
-    basis = trace_digest(pool.arrays())
+    basis = digest_of(pool.arrays())
     figures = (
         known if cache.exists() and (known := read_json(cache))["basis"] == basis else folder.stamp(basis=basis, fid={})
     )
     if "accuracy" not in figures:
         device = choose_device("cpu" if experiment.config.device == "cpu" else "auto", 0)
         for key, samples in (("accuracy", pool), ("real_accuracy", subset)):
-            learner = experiment.client(0, device, encoding=encoding)
-            fit(learner, Samples(samples.x.to(device), samples.labels), FITTING)
-            figures[key] = float((learner.network.logits(test.x.to(device)).argmax(1).cpu() == test.y).float().mean())
+            fitted = experiment.client(0, Executor(device), encoding=encoding)
+            fit(fitted, Samples(samples.x.to(device), samples.labels), FITTING)
+            figures[key] = float((fitted.network.logits(test.x.to(device)).argmax(1).cpu() == test.y).float().mean())
         figures |= {
             "size": len(pool),
             "distance": float(torch.cat(distances).median()),

@@ -1,20 +1,29 @@
-"""One client: its end of the protocol, what it has learnt, and its accounts."""
+"""One client: its end of the protocol, its state, its rows and its accounts."""
 
 import copy
 from dataclasses import dataclass
 from typing import Self
 
+from torch import Tensor
+
 from mpiunlearn.client.effects import Save
-from mpiunlearn.client.exchange import Exchange
-from mpiunlearn.client.learning import Learning
+from mpiunlearn.client.rows import ClientRows, OnRecord
+from mpiunlearn.client.traces import Traces
+from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.learning.components import Origin, Scratch
+from mpiunlearn.learning.executors.plain import Executor
+from mpiunlearn.learning.meter import Meter
+from mpiunlearn.learning.samples import Samples
 from mpiunlearn.protocol.members import in_order
 from mpiunlearn.protocol.membership import Membership, Memory
 from mpiunlearn.protocol.peer import Peer
+from mpiunlearn.protocol.plan import Request
 from mpiunlearn.protocol.timeline import Script, Step
 from mpiunlearn.protocol.topology import Topology
 from mpiunlearn.store.checkpoints import Checkpoint
-from mpiunlearn.store.records import Account, CheckpointFacts
+from mpiunlearn.store.records import Account, CheckpointFacts, LearningFacts
+from mpiunlearn.store.stored import encoding_in
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,6 @@ class Rules:
     cache_every: int
     only_serves: bool = False
     """Stop as soon as no unscripted request is left."""
-    together: bool = False
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
@@ -43,28 +51,65 @@ class Rules:
             config.evaluation.every,
             config.checkpoints.every,
             config.traces.cache_every,
-            together=bool(config.train.together),
         )
 
 
 class Client:
+    """The loop moves it from tick to tick. The functions of `training`, `frames` and `unlearning` do its work."""
+
     def __init__(
-        self, number: int, rules: Rules, learning: Learning, exchange: Exchange, memory: Memory | None = None
+        self,
+        number: int,
+        rules: Rules,
+        experiment: Experiment,
+        executor: Executor,
+        memory: Memory | None = None,
+        on_record: OnRecord = list,
     ) -> None:
         """With a `memory`, it goes on from a checkpoint."""
-        self.id, self.rules, self.learning, self.exchange = number, rules, learning, exchange
+        self.id, self.rules, self.experiment, self.executor = number, rules, experiment, executor
         self.view = Membership(number, rules.script, rules.topology, rules.on_arrival, memory or Memory())
         self.peer = Peer(self.view, rules.timeout)
+        self.life: int | None = self.view.life
+        """The incarnation to which its state belongs; none if the client had gone before a resume."""
+
+        self.meter = Meter(executor.device)
+        self.rows = ClientRows(experiment, number, on_record)
+        self.state = experiment.client(number, executor, self.rows)
+        self.traces = Traces(experiment, self.state, self.meter)
+        self.method_memory, self.dropped_traces = Scratch("memory"), Scratch("dropped")
+        self.state.components += [self.method_memory, self.dropped_traces]
+        self.generation = 0
+        """Goes up with each restart. Nobody averages with another generation."""
+        self.has_weights = True
+        self.sits_out = self.replays = False
+        self.forget_sets: dict[tuple[Request, ...], Samples] = {}
+        self.held_out: dict[str, Samples] | None = None
+        """Its own test rows, once the evaluator has read them."""
+
         self.accounts: dict[str, Account] = {}
+        self.loss: Tensor | None = None
+        self.sample_count = 0
+        """How many samples it held when it was last a member."""
         self.figures: dict[str, float] = {}
         self.measured_at: int | None = None
         self.saved_at: int | None = None
-        # The incarnation to which `learning` belongs; none if the client had gone before a resume.
-        self.life: int | None = self.view.life
 
-    def state(self, save: Save) -> Checkpoint:
+    def checkpoint(self, save: Save) -> Checkpoint:
         """All that a resume needs. The protocol's part comes with `save`, since the peer may have moved on."""
-        arrays, learning = self.learning.state(unlearning=save.step.attempt is not None)
+        state = self.state
+        origins = [Origin.OWN_ROWS, Origin.ALL_CLIENTS] + [Origin.FORGOTTEN] * (save.step.attempt is not None)
+        learning = LearningFacts(
+            layout=state.network.layout,
+            generation=self.generation,
+            has_weights=self.has_weights,
+            share=state.share,
+            own_weight=state.own_weight,
+            applied=list(self.rows.applied),
+            rows_sha256=self.rows.digest,
+            encoding=state.task.encoding.plain() if self.experiment.description.from_clients else {},
+            options=self.traces.options(),
+        )
         facts = CheckpointFacts(
             round=save.step.round,
             holders=in_order(save.holders),
@@ -74,16 +119,34 @@ class Client:
             latest=self.figures,
             latest_tick=self.measured_at,
         )
-        return Checkpoint(arrays, facts, save.memory)
+        return Checkpoint(state.arrays(*origins), facts, save.memory)
 
     def load(self, saved: Checkpoint) -> None:
-        self.learning.load(saved.arrays, saved.facts.worker)
-        self.saved_at = saved.memory.tick
-        self.accounts, self.figures, self.measured_at = (
-            saved.facts.requests,
-            saved.facts.latest,
-            saved.facts.latest_tick,
-        )
+        learning = saved.facts.worker
+        self._load_rows(learning)
+        self.state.load(self.traces.usable(saved.arrays, learning.options))
+        self.generation, self.has_weights = learning.generation, learning.has_weights
+        self.state.share, self.state.own_weight = learning.share, learning.own_weight
+        self.accounts, self.saved_at = saved.facts.requests, saved.memory.tick
+        self.figures, self.measured_at = saved.facts.latest, saved.facts.latest_tick
+
+    def load_for_replay(self, saved: Checkpoint, with_traces: bool) -> None:
+        """Take from the end of a request only what its restart leaves standing."""
+        self._load_rows(saved.facts.worker)
+        if with_traces:
+            self.state.load(self.traces.usable(saved.arrays, saved.facts.worker.options), Origin.OWN_ROWS)
+        self.replays = True
+
+    def _load_rows(self, facts: LearningFacts) -> None:
+        # The rows come first: a new encoding reads them again, and must leave out what has been forgotten.
+        self.rows.load(facts)
+        self.set_encoding(encoding_in(self.experiment, facts))
+
+    def set_encoding(self, encoding: Encoding) -> None:
+        if encoding != self.state.task.encoding:
+            self.state.set_task(self.experiment.task(self.executor.device, encoding))
+            self.traces.on_rescale()
+            self.held_out = None
 
     def accounts_of(self, step: Step) -> list[Account]:
         """Those of the requests that this tick serves. Served together, each bears the whole cost."""

@@ -17,10 +17,10 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Descend:
-    """Compute the gradients that these steps ask for, in the same passes as those of other clients."""
+class Train:
+    """Call `submit`, which hands local steps to the executor, and go on once the executor has taken them."""
 
-    steps: Generator[Any, Any, None]
+    submit: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,6 @@ class Die:
     serial: int
 
 
-Effect = Compute | Descend | Wait | Evaluate | Log | Save | Release | WhoHasSaved | Tidy | Publish | Die
+Effect = Compute | Train | Wait | Evaluate | Log | Save | Release | WhoHasSaved | Tidy | Publish | Die
 Result = TypeVar("Result")
 Loop = Generator[Effect, Any, Result]

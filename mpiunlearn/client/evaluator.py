@@ -3,18 +3,17 @@
 import contextlib
 
 import numpy as np
-from torch.nn import functional as F
 
-from mpiunlearn.client.learning import Learning
-from mpiunlearn.common.arrays import Arrays, trace_digest
+from mpiunlearn.client.client import Client
+from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.data.canary import canary_score
 from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.learner import Learner
-from mpiunlearn.learning.measures import by_class
 from mpiunlearn.learning.samples import Samples
+from mpiunlearn.learning.state import ClientState
+from mpiunlearn.learning.tasks.classification import accuracy
 
 Sets = dict[str, Samples]
 
@@ -34,56 +33,55 @@ class Evaluator:
         self._sees_forgotten, self._last = False, ("", {})
         (self._common or {}).pop("forget_accuracy", None)
 
-    def sets(self, learning: Learning) -> Sets:
+    def sets(self, client: Client) -> Sets:
         """By the metric that each gives. They are read at the first call, so that the raw data can be released."""
-        if self._common is None or learning.holding.encoding != self._encoding:
-            self._encoding = learning.holding.encoding
+        if self._common is None or client.state.task.encoding != self._encoding:
+            self._encoding = client.state.task.encoding
             public = self._experiment.has_public_test
-            self._common = (self._tests(learning) if public else {}) | self._forgotten(learning)
+            self._common = (self._tests(client) if public else {}) | self._forgotten(client)
             if canaries := self._experiment.canaries(self._encoding):
-                self._common["canary_score"] = learning.trainer.samples({"x": canaries.x, "y": canaries.y})
-        if learning.held_out is None:
-            learning.held_out = {} if self._experiment.has_public_test else self._tests(learning)
-        return learning.held_out | self._common
+                self._common["canary_score"] = client.state.samples({"x": canaries.x, "y": canaries.y})
+        if client.held_out is None:
+            client.held_out = {} if self._experiment.has_public_test else self._tests(client)
+        return client.held_out | self._common
 
-    def _tests(self, learning: Learning) -> Sets:
-        federation, test = self._experiment.federation, learning.holding.held_out()
+    def _tests(self, client: Client) -> Sets:
+        federation, test = self._experiment.federation, client.rows.held_out(client.state.task.encoding)
         sets: dict[str, Arrays] = {"test_accuracy": test}
         if federation.backdoor:
             target = federation.target(self._encoding)
             others = federation.triggered(test["x"][test["y"] != target], self._encoding)
             sets["backdoor_success"] = {"x": others, "y": np.full(len(others), target)}
         public = bool(self._experiment.description.test_digest)
-        return {name: learning.trainer.samples(arrays, public) for name, arrays in sets.items() if len(arrays["y"])}
+        return {name: client.state.samples(arrays, public) for name, arrays in sets.items() if len(arrays["y"])}
 
-    def _forgotten(self, learning: Learning) -> Sets:
+    def _forgotten(self, client: Client) -> Sets:
         experiment = self._experiment
         # The rows may have been deleted since.
         with contextlib.suppress(InputError):
             forget = experiment.forget_set(experiment.scripted_requests() * self._sees_forgotten, self._encoding)
             chosen = generator(0, EVERYONE, "forget subset").permutation(len(forget["y"]))
             if len(chosen := chosen[: experiment.config.evaluation.samples]):
-                return {"forget_accuracy": learning.trainer.samples({key: a[chosen] for key, a in forget.items()})}
+                return {"forget_accuracy": client.state.samples({key: a[chosen] for key, a in forget.items()})}
         return {}
 
-    def measure(self, learning: Learning) -> dict[str, float]:
+    def measure(self, client: Client) -> dict[str, float]:
         """A model that has just been measured, as clients in one process often share, is not measured again."""
-        sets, learner = self.sets(learning), learning.learner
-        rest = trace_digest(learning.trainer.beside_weights()) + trace_digest(learner.state())
-        model = learning.weights_digest() + rest + repr(self._encoding)
+        sets = self.sets(client)
+        model = client.state.predictions_digest() + repr(self._encoding)
         if model != self._last[0] or not self._experiment.has_public_test:
-            self._last = model, _measure(learner, sets)
+            self._last = model, _measure(client.state, sets)
         return self._last[1]
 
 
-def _measure(learner: Learner, sets: Sets) -> dict[str, float]:
-    values = {}
+def _measure(client: ClientState, sets: Sets) -> dict[str, float]:
+    values: dict[str, float] = {}
     for name, samples in sets.items():
-        logits = learner.logits_of(samples)
-        values[name] = int((logits.argmax(1) == samples.y).sum()) / len(samples)
-        if name == "canary_score":
-            values[name] = canary_score(logits.numpy(force=True), samples.labels)
+        outputs = client.outputs(samples)
         if name == "test_accuracy":
-            values["test_loss"] = float(F.cross_entropy(logits, samples.y))
-            values |= by_class(logits.double().log_softmax(1).numpy(force=True), samples.labels)
+            values |= client.task.measure(outputs, samples)
+        elif name == "canary_score":
+            values[name] = canary_score(outputs.numpy(force=True), samples.labels)
+        else:
+            values[name] = accuracy(outputs, samples)
     return values

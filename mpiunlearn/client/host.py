@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpiunlearn.client.client import Client
-from mpiunlearn.client.cohort import Cohort
 from mpiunlearn.client.effects import (
     Compute,
-    Descend,
     Die,
     Effect,
     Evaluate,
@@ -22,6 +20,7 @@ from mpiunlearn.client.effects import (
     Release,
     Save,
     Tidy,
+    Train,
     Wait,
     WhoHasSaved,
 )
@@ -66,7 +65,8 @@ class Host(ABC):
         self.bytes_sent, self.seconds_messaging = Counter[int](), 0.0
         self._loops = {number: loop(client) for number, client in self.clients.items()}
         self._waits: dict[int, tuple[Wait, float]] = {}
-        self._stirred, self._cohort = OrderedDict.fromkeys(self.clients), Cohort()
+        self._stirred = OrderedDict.fromkeys(self.clients)
+        self._executor = next(iter(self.clients.values())).executor
 
     @abstractmethod
     def now(self) -> float: ...
@@ -88,9 +88,9 @@ class Host(ABC):
 
     def run(self) -> None:
         while self._loops:
-            if self._cohort.waiting and (self._cohort.is_full or not self._stirred):
+            if self._executor.waiting and (self._executor.is_full or not self._stirred):
                 with self.busy():
-                    done = self._cohort.step()
+                    done = self._executor.run()
                 self._stirred.update(dict.fromkeys(done))
             elif self._stirred:
                 self._advance(self.clients[self._stirred.popitem(last=False)[0]])
@@ -124,7 +124,7 @@ class Host(ABC):
 
     def _is_blocked(self, number: int) -> bool:
         if number not in self._waits:
-            return number in self._cohort.waiting
+            return number in self._executor.waiting
         wait, deadline = self._waits[number]
         return not wait.ready() and self.now() < deadline
 
@@ -149,9 +149,9 @@ class Host(ABC):
         elif isinstance(effect, Compute):
             with self.busy():
                 return effect.work()
-        elif isinstance(effect, Descend):
+        elif isinstance(effect, Train):
             with self.busy():
-                self._cohort.advance(client.learning, effect.steps)
+                effect.submit()
         elif recorder is None:
             return {}
         elif isinstance(effect, Die):

@@ -6,8 +6,9 @@ Between two effects the peer stands still. Across one, anything may have arrived
 import math
 from functools import partial
 
+from mpiunlearn.client import frames, training, unlearning
 from mpiunlearn.client.client import Client
-from mpiunlearn.client.effects import Compute, Descend, Die, Evaluate, Log, Loop, Publish, Save, Tidy, WhoHasSaved
+from mpiunlearn.client.effects import Compute, Die, Evaluate, Log, Loop, Publish, Save, Tidy, Train, WhoHasSaved
 from mpiunlearn.client.serving import serve, until
 from mpiunlearn.protocol.members import lowest
 from mpiunlearn.protocol.peer import Mode
@@ -32,7 +33,7 @@ def ticks(client: Client, end: float = math.inf) -> Loop[None]:
     while not peer.mode.is_final and client.view.tick < end:
         if peer.mode is not Mode.ACTIVE:
             mode = peer.mode
-            yield Compute(partial(client.learning.let_go, client.view.may_return))
+            yield Compute(partial(unlearning.depart, client, client.view.may_return))
             yield from until(peer, lambda: False, mode=mode)
         elif step := (yield from _begin(client)):
             complete = yield from _work(client, step)
@@ -42,19 +43,19 @@ def ticks(client: Client, end: float = math.inf) -> Loop[None]:
 
 def _set_up(client: Client) -> Loop[None]:
     """Make the traces that need no training, and book them so that no request is charged for it."""
-    view, missing = client.view, client.learning.traces.missing()
+    view, missing = client.view, client.traces.missing()
     present = client.id in view.step.members and client.life is not None
     yield Publish(urgent=True, phase="setup" if missing and present else None)
     for name in missing if present else ():
         if not view.stopping:
-            yield Compute(partial(client.learning.traces.get, name))
+            yield Compute(partial(client.traces.get, name))
     yield Log(view.tick, view.step.round, "setup", {}, [])
     yield Publish()
 
 
 def _begin(client: Client) -> Loop[Step | None]:
     """Cross into the next tick. None means that this client takes no part in it."""
-    peer, view, learning = client.peer, client.view, client.learning
+    peer, view = client.peer, client.view
     if client.rules.only_serves and not view.timeline.has_requests_from(view.tick):
         peer.ask_to_stop()
     yield from _pause(client)
@@ -68,14 +69,14 @@ def _begin(client: Client) -> Loop[Step | None]:
         return None
     if step.joiner == client.id or client.life not in (life, None):
         client.life = life
-        yield Compute(learning.return_empty_handed)
+        yield Compute(partial(unlearning.arrive, client))
     for request in owed:
-        peer.announce(request, (yield Compute(partial(learning.announcement, request))))
+        peer.announce(request, (yield Compute(partial(unlearning.announcement, client, request))))
     if client.id not in step.members:
         yield Publish("waiting", urgent=True)
         peer.go_dormant()
         return None
-    yield Compute(partial(learning.enter, step, tick, begun))
+    yield Compute(partial(unlearning.enter_tick, client, step, tick, begun))
     return step
 
 
@@ -139,13 +140,12 @@ def _work(client: Client, step: Step) -> Loop[bool]:
     if step.attempt:
         return (yield from serve(client, step))
     if step.kind == "train":
-        learning = client.learning
-        yield Descend(learning.steps(step)) if client.rules.together else Compute(partial(learning.train, step))
+        yield Train(partial(training.train, client, step))
     return True
 
 
 def _exchange(client: Client, step: Step, complete: bool) -> Loop[None]:
-    peer, view, exchange = client.peer, client.view, client.exchange
+    peer, view = client.peer, client.view
     graph = view.topology.among(step.members)
     neighbours, leads = graph.neighbours(client.id), step.mixes and graph.hub == client.id
     averaged = None
@@ -154,19 +154,19 @@ def _exchange(client: Client, step: Step, complete: bool) -> Loop[None]:
         peer.expect_frames(step)
         if not (yield from until(peer, peer.has_frames)) or peer.mode is not Mode.ACTIVE:
             return
-        averaged = yield Compute(partial(exchange.absorb, step, peer.frames(), len(neighbours), None))
+        averaged = yield Compute(partial(frames.absorb, client, step, peer.frames(), len(neighbours), None))
     # A request may have made neighbours drop what they had cached.
     follows_request = any(attempt.end == view.tick for attempt in view.timeline.attempts)
     caches = step.kind == "train" and (follows_request or step.round % client.rules.cache_every == 0)
-    framing = partial(exchange.frame, step, view.tick, step.joiner in neighbours, caches, averaged)
+    framing = partial(frames.frame, client, step, view.tick, step.joiner in neighbours, caches, averaged)
     peer.send_frame(step, (yield Compute(framing)))
     # Results are written while the frames travel.
     yield Publish()
     yield from until(peer, peer.has_frames)
     if peer.mode is Mode.ACTIVE:
-        frames = peer.finish(step, complete)
+        received = peer.finish(step, complete)
         if not leads:
-            yield Compute(partial(exchange.absorb, step, frames, len(neighbours), graph.hub))
+            yield Compute(partial(frames.absorb, client, step, received, len(neighbours), graph.hub))
         yield from _book(client, step)
 
 
@@ -187,7 +187,7 @@ def _book(client: Client, step: Step) -> Loop[None]:
         account.samples_processed += costs.get("samples_processed", 0)
         account.bytes_sent += costs.get("bytes_sent", 0)
     if attempt and tick == attempt.end:
-        yield Compute(partial(client.learning.sign, step, client.accounts_of(step)))
+        yield Compute(partial(unlearning.note_result, client, step))
         yield Publish(urgent=True)
     if settling:
         yield from _tidy(client)

@@ -48,7 +48,7 @@ class Recorder:
             self._totals[client.id] = {"seconds_wall": time.monotonic()}
             self._heed_purge(client)
             if client.life is not None:
-                self._evaluator.sets(client.learning)
+                self._evaluator.sets(client)
 
     def _heed_purge(self, client: Client) -> None:
         """The folder is asked once a tick, not once for each client."""
@@ -60,11 +60,11 @@ class Recorder:
 
     def evaluate(self, client: Client, effect: Evaluate) -> dict[str, float]:
         self._heed_purge(client)
-        with client.learning.meter("evaluate"):
+        with client.meter("evaluate"):
             # A branch may measure more than its parent did at the same tick.
-            if self._evaluator.sets(client.learning).keys() <= effect.known.keys():
+            if self._evaluator.sets(client).keys() <= effect.known.keys():
                 return effect.known
-            values = self._evaluator.measure(client.learning)
+            values = self._evaluator.measure(client)
         new = {name: value for name, value in values.items() if name not in effect.known}
         self._add(client, effect.tick, effect.round, effect.phase, new)
         return values
@@ -88,31 +88,30 @@ class Recorder:
             return {}
         costs = self._take_costs(client, bytes_sent, seconds_messaging)
         if effect.phase != "setup" or costs["samples_processed"]:
-            ahead = client.learning.traces.seconds if effect.phase == "setup" else {}
+            ahead = client.traces.seconds if effect.phase == "setup" else {}
             self._add(client, *at, effect.phase, costs | {f"seconds_for/{name}": s for name, s in ahead.items()})
         return costs
 
     def _take_costs(self, client: Client, bytes_sent: int, seconds_messaging: float) -> dict[str, float]:
-        learning = client.learning
         totals = {
             "seconds_wall": time.monotonic(),
             "seconds_exchange": seconds_messaging,
             "bytes_sent": bytes_sent,
-            "samples_processed": learning.trainer.network.samples_processed,
+            "samples_processed": client.state.network.samples_processed,
         }
         costs = {name: total - self._totals[client.id].get(name, 0) for name, total in totals.items()}
         self._totals[client.id] = totals
-        for activity, seconds in learning.meter.take().items():
+        for activity, seconds in client.meter.take().items():
             costs[f"seconds_{activity}"] = costs.get(f"seconds_{activity}", 0) + seconds
-        return costs if learning.loss is None else costs | {"loss": float(learning.loss)}
+        return costs if client.loss is None else costs | {"loss": float(client.loss)}
 
     def save(self, client: Client, effect: Save) -> None:
-        with client.learning.meter("store"):
+        with client.meter("store"):
             # Marked first, so that nobody prunes it while it is being written.
             if effect.milestone:
                 self._writer.mark_milestone(effect.memory.tick)
             if not effect.stored:
-                self._writer.save(client.id, client.state(effect), partial(self._yet_to_save, effect))
+                self._writer.save(client.id, client.checkpoint(effect), partial(self._yet_to_save, effect))
 
     def _yet_to_save(self, effect: Save) -> set[int]:
         holders = (client for number, client in self._clients.items() if number in effect.holders)
@@ -124,21 +123,21 @@ class Recorder:
 
     def release(self, client: Client, effect: Release) -> float:
         assert self.config.privacy
-        traces, folder = client.learning.traces, self.folder
+        traces, folder = client.traces, self.folder
         if not traces.holds(effect.trace):
-            key = traces.identity(effect.trace, forgotten := client.learning.holding.applied)
+            key = traces.identity(effect.trace, forgotten := client.rows.applied)
             if (arrays := releases.find(folder, client.id, key)) is not None:
-                traces.take(effect.trace, arrays)
+                traces.kept(effect.trace).trace.load(arrays)
             elif releases.left(folder, client.id):
                 arrays = traces.draw(effect.trace, self.config.privacy.multiplier)
                 releases.write(folder, client.id, key, arrays, forgotten)
-                traces.take(effect.trace, arrays)
+                traces.kept(effect.trace).trace.load(arrays)
             else:
-                traces.withheld.add(effect.trace)
+                traces.kept(effect.trace).withheld = True
         return self.config.privacy.spent(releases.count(folder, client.id))
 
     def tidy(self, client: Client, effect: Tidy) -> None:
-        with client.learning.meter("store"):
+        with client.meter("store"):
             checkpoints.prune(self.folder, effect.timeline.holders, self.config.checkpoints.keep)
             if any(attempt.end <= effect.tick for attempt in effect.timeline.attempts):
                 self._writer.flush()
@@ -151,19 +150,19 @@ class Recorder:
         return effect.urgent or time.monotonic() - self._published[client.id] >= self._writer.interval
 
     def publish(self, client: Client, record: ClientRecord) -> None:
-        learning = client.learning
         if record.state != "running":
             # An evaluation or checkpoint is booked under the next tick, and the last ones have none.
-            spent = learning.meter.take()
+            spent = client.meter.take()
             if client.life is not None and (spent["evaluate"] or spent["store"]):
                 costs = {f"seconds_{activity}": spent[activity] for activity in ("evaluate", "store")}
                 self._add(client, record.tick, record.round, "closing", costs)
             self._tensorboard.rest(client.id)
-        with learning.meter("store"):
+        with client.meter("store"):
             if record.member and client.life is not None:
-                learning.samples = len(learning.trainer.data) if learning.trainer.has_data else learning.holding.count()
-            record.samples, record.weights_sha256 = learning.samples, learning.weights_digest()
-            record.device = str(learning.trainer.device)
+                state = client.state
+                client.sample_count = len(state.data) if state.has_data else client.rows.count(state.task.encoding)
+            record.samples, record.weights_sha256 = client.sample_count, client.state.weights_digest()
+            record.device = str(client.state.device)
             for name, value in (self._process | client.figures).items():
                 if name in record.__struct_fields__:
                     setattr(record, name, value)

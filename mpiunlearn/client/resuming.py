@@ -8,9 +8,7 @@ import msgspec
 import torch
 
 from mpiunlearn.client.client import Client, Rules
-from mpiunlearn.client.exchange import Exchange
-from mpiunlearn.client.household import Household
-from mpiunlearn.client.learning import Learning
+from mpiunlearn.client.executors import choose_executor
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.protocol.ledger import NO_TRACE, Notice
 from mpiunlearn.protocol.membership import Memory
@@ -40,30 +38,30 @@ def clients_from(
     present = set(range(experiment.clients) if tick is None else checkpoints.clients_at(folder, tick))
     present -= {n.client for n in news if n.kind == "crash" or n.stamp != NO_TRACE}
     common_memory = cache(Memory if tick is None else partial(checkpoints.common_memory, folder, tick))
-    clients, household = [], Household.of(experiment, device, len(numbers))
+    clients, executor = [], choose_executor(experiment, device, len(numbers))
     for number in numbers:
-        learning = Learning(experiment, number, device, partial(on_record, folder), household)
-        if experiment.config.model.trainable == "head":
-            learning.trainer.progress = Preparation(folder, number, look_up)
         saved = checkpoints.read(folder, tick, number) if number in present and tick is not None else None
         memory = saved.memory if saved else common_memory()
-        client = Client(number, rules, learning, Exchange(learning), replace(memory, notices=[*memory.notices, *news]))
+        memory = replace(memory, notices=[*memory.notices, *news])
+        client = Client(number, rules, experiment, executor, memory, partial(on_record, folder))
+        if experiment.config.model.trainable == "head":
+            client.state.progress = Preparation(folder, number, look_up)
         if saved:
             client.load(saved)
         if saved and experiment.policy.method.final:
             # It may never need its samples again, and a frozen body takes minutes over them.
-            learning.holding.count()
+            client.rows.count(client.state.task.encoding)
         elif number in present:
             # Read now, so that the rest of the data set can be released.
-            _ = learning.trainer.data
+            _ = client.state.data
             if experiment.config.data.reference:
-                _ = learning.trainer.reference
+                _ = client.state.reference
         else:
             departed = folder.manifest["departed"].get(str(number), {})
             client.life, client.figures = None, departed.get("latest", {})
             client.accounts = msgspec.convert(departed.get("requests", {}), dict[str, Account])
-            learning.holding.digest = None
-            learning.samples = departed.get("samples", 0)
+            client.rows.digest = None
+            client.sample_count = departed.get("samples", 0)
         clients.append(client)
     return clients
 

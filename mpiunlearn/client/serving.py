@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+from mpiunlearn.client import frames, unlearning
 from mpiunlearn.client.client import Client
 from mpiunlearn.client.effects import Compute, Loop, Publish, Release, Wait
-from mpiunlearn.common.arrays import Arrays, add_into, nest, pack, trace_digest, under, unpack
+from mpiunlearn.common.arrays import Arrays, add_into, digest_of, nest, pack, under, unpack
 from mpiunlearn.protocol.members import in_order
 from mpiunlearn.protocol.messages import Buffer
 from mpiunlearn.protocol.peer import Mode, Peer
@@ -45,15 +47,23 @@ def serve(client: Client, step: Step) -> Loop[bool]:
         peer.decline()
         return False
     total = collected if phase.sum else {}
-    yield Compute(
-        partial(client.learning.unlearn, step, _payloads(client, step), pool, total, client.accounts_of(step))
-    )
+    yield Compute(partial(unlearning.run_step, client, step, _payloads(client, step), pool, total))
     return (yield from _spread(client, step)) if phase.combine == "adopt" else True
 
 
 def _lacks_a_class(pool: list[Arrays], held: Arrays) -> bool:
     gathered = {label for samples in pool for label in samples["y"].tolist()}
     return any(not gathered.issuperset(classes.tolist()) for classes in held.values())
+
+
+def _exchanging(client: Client, work: Callable[[], Any]) -> Compute:
+    """Work whose time counts as exchange."""
+
+    def metered() -> Any:
+        with client.meter("exchange"):
+            return work()
+
+    return Compute(metered)
 
 
 def _payloads(client: Client, step: Step) -> dict[str, bytes]:
@@ -82,58 +92,58 @@ def _collect(client: Client, step: Step, name: str) -> Loop[Arrays | None]:
     if not step.stayers:
         return None
     peer, root, sums = client.peer, in_order(step.stayers)[0], bool(step.phase.sum)
-    tree, metered = client.view.topology.among(step.members), client.exchange.metered
+    tree = client.view.topology.among(step.members)
     held: Arrays = {}
     if client.id in _givers(client, step):
-        if client.learning.traces.private and (spent := (yield Release(name))):
+        if client.traces.private and (spent := (yield Release(name))):
             for account in client.accounts_of(step):
                 account.epsilon = spent
         held = yield Compute(partial(_contribution, client, step, name))
     for child in tree.children(client.id, root):
         if (parcel := (yield from _parcel(peer, step, child))) is None:
             return None
-        yield Compute(partial(metered, _merge, held, parcel, sums))
+        yield _exchanging(client, partial(_merge, held, parcel, sums))
     if client.id != root:
-        peer.send_up(tree.parents(root)[client.id], (yield Compute(partial(metered, pack, held))))
+        peer.send_up(tree.parents(root)[client.id], (yield _exchanging(client, partial(pack, held))))
     if step.phase.actors == "builder":
         return held if client.id == root else {}
     if client.id == root:
-        peer.send_to_all(step, (yield Compute(partial(metered, pack, held))))
+        peer.send_to_all(step, (yield _exchanging(client, partial(pack, held))))
         return held
     parcel = yield from _parcel(peer, step, root)
-    return None if parcel is None else (yield Compute(partial(metered, unpack, parcel)))
+    return None if parcel is None else (yield _exchanging(client, partial(unpack, parcel)))
 
 
 def _from_neighbours(client: Client, step: Step, name: str) -> Loop[Arrays | None]:
     """The stayers next to the leaver each send it their part."""
     if len(step.actors) != 1:
         return None
-    [leaver], givers, metered = step.actors, _givers(client, step), client.exchange.metered
+    [leaver], givers = step.actors, _givers(client, step)
     held: Arrays = {}
     if client.id in givers:
         part = yield Compute(partial(_contribution, client, step, name))
-        client.peer.send_up(leaver, (yield Compute(partial(metered, pack, part))))
+        client.peer.send_up(leaver, (yield _exchanging(client, partial(pack, part))))
     for giver in sorted(givers) if client.id == leaver else ():
         if (parcel := (yield from _parcel(client.peer, step, giver))) is None:
             return None
-        yield Compute(partial(metered, _merge, held, parcel, False))
+        yield _exchanging(client, partial(_merge, held, parcel, False))
     return held
 
 
 def _contribution(client: Client, step: Step, name: str) -> Arrays:
     assert step.phase
     if step.phase.offer:
-        offered = client.learning.offer(step, _payloads(client, step), client.accounts_of(step))
+        offered = unlearning.offer(client, step, _payloads(client, step))
         return offered if step.phase.sum else nest(str(client.id), offered)
-    trace = client.learning.traces.get(name)
+    trace = client.traces.get(name)
     for account in client.accounts_of(step):
         if step.phase.sum:
-            account.sums_sha256[name] = trace_digest(trace)
+            account.sums_sha256[name] = digest_of(trace)
         else:
-            account.sketch_sha256 = trace_digest(trace)
+            account.sketch_sha256 = digest_of(trace)
     if step.phase.sum:
         return trace
-    held = {str(client.id): client.learning.classes_to_keep()} if step.phase.every_class else {}
+    held = {str(client.id): unlearning.classes_to_keep(client)} if step.phase.every_class else {}
     return nest(str(client.id), trace) | nest(HELD, held)
 
 
@@ -146,11 +156,11 @@ def _merge(held: Arrays, parcel: Buffer, sums: bool) -> None:
 
 def _spread(client: Client, step: Step) -> Loop[bool]:
     """The one actor's model goes to everyone."""
-    [source], exchange = step.actors, client.exchange
+    [source] = step.actors
     if client.id == source:
-        client.peer.send_to_all(step, (yield Compute(partial(exchange.model, step))))
+        client.peer.send_to_all(step, (yield Compute(partial(frames.model, client, step))))
     elif (model := (yield from _parcel(client.peer, step, source))) is None:
         return False
     else:
-        yield Compute(partial(exchange.adopt_model, source, model))
+        yield Compute(partial(frames.adopt_model, client, source, model))
     return True

@@ -60,7 +60,7 @@ def _row(client: Client, request: Request, outcome: str) -> ClientRequest:
     )
     row.own = client.accounts.get(request.name, row.own)
     if not request.departs:
-        event = client.learning.experiment.event_of(request.serial)
+        event = client.experiment.event_of(request.serial)
         row.classes, row.samples, row.records = event.classes, event.samples, len(event.ids) or msgspec.UNSET
     return row
 

@@ -1,4 +1,4 @@
-"""The traces that one client keeps."""
+"""The traces that one client keeps, each as a component of its state."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -8,46 +8,97 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mpiunlearn.client.meter import Meter
 from mpiunlearn.common.arrays import Arrays, nest, under
 from mpiunlearn.common.errors import RunError, suggestion
+from mpiunlearn.common.settings import Settings
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.trainer import Trainer
-from mpiunlearn.learning.training import LocalStep
+from mpiunlearn.learning.components import Component, Origin
+from mpiunlearn.learning.meter import Meter
+from mpiunlearn.learning.state import ClientState
+from mpiunlearn.learning.steps import LocalStep
 from mpiunlearn.traces.base import Trace
 from mpiunlearn.traces.registry import BUILT_IN
 
 WITHHELD = "(withheld)"
 
 
+class KeptTrace(Component):
+    def __init__(self, kind: type[Trace], client: ClientState, options: Settings) -> None:
+        self.origin = Origin.OWN_ROWS if kind.history_free else Origin.ALL_CLIENTS
+        self._name, self.prefixes = f"traces/{kind.name}", (f"traces/{kind.name}/",)
+        self.trace = kind(client, options)
+        self.withheld = False
+        """Under privacy: the client had no release left, so it adds nothing to this trace's sum."""
+
+    def fresh(self) -> Trace:
+        """A new object, since a plugin's may have kept more than its tensors."""
+        return type(self.trace)(self.trace.client, self.trace.options)
+
+    def arrays(self) -> Arrays:
+        return nest(self._name, {WITHHELD: np.ones(1, bool)} if self.withheld else self.trace.state())
+
+    def load(self, arrays: Arrays) -> None:
+        stored = under(self._name, arrays)
+        self.withheld = WITHHELD in stored
+        self.trace.load({} if self.withheld else stored)
+
+    def reset(self) -> None:
+        self.trace, self.withheld = self.fresh(), False
+
+
 class Traces:
-    def __init__(self, experiment: Experiment, trainer: Trainer, meter: Meter) -> None:
-        self._settings, self._trainer, self._meter = experiment.config.traces, trainer, meter
-        self._experiment, self.private = experiment, experiment.config.privacy is not None
+    def __init__(self, experiment: Experiment, client: ClientState, meter: Meter) -> None:
+        self._experiment, self._client, self._meter = experiment, client, meter
+        self.private = experiment.config.privacy is not None
         self.seconds: dict[str, float] = {}
         """How long it last took to make each."""
+        self.trained = False
+        self.unmixed: list[tuple[int, Tensor, Tensor]] = []
+        """This tick's rounds, each with the parameters before and after its steps, until they have been mixed."""
         self._kinds, self._recorded = BUILT_IN | tracing.known(experiment), tracing.recorded(experiment)
-        self._held = {name: self._new(name) for name in self._recorded}
-        self.withheld: set[str] = set()
-        """Under privacy, the traces for which the client had no release left. It adds nothing to their sums."""
+        self._kept: dict[str, KeptTrace] = {}
+        for name in self._recorded:
+            self.kept(name)
 
-    def _new(self, name: str) -> Trace:
+    def kept(self, name: str) -> KeptTrace:
+        """A trace that is not recorded from the start joins the client's state when it is first asked for."""
         if name not in self._kinds:
             raise RunError(f"a method asked for the unknown trace {name!r}; {suggestion(name, self._kinds)}")
-        return self._kinds[name](self._trainer, self._settings.options_of(self._kinds[name]))
+        if name not in self._kept:
+            self._kept[name] = KeptTrace(self._kinds[name], self._client, self._options(name))
+            self._client.components.append(self._kept[name])
+        return self._kept[name]
+
+    def _options(self, name: str) -> Settings:
+        return self._experiment.config.traces.options_of(self._kinds[name])
+
+    def _all(self) -> list[Trace]:
+        return [kept.trace for kept in self._kept.values()]
+
+    # Making them.
 
     def missing(self) -> list[str]:
         """Those that can be made ahead of any training, and have not been."""
-        return [name for name, t in self._held.items() if t.history_free and not t.tensors and not self.private]
+        traces = (self._kept[name].trace for name in self._recorded)
+        return [trace.name for trace in traces if trace.history_free and not trace.tensors and not self.private]
+
+    def holds(self, name: str) -> bool:
+        return bool(self.kept(name).trace.tensors) or self.kept(name).withheld
 
     def get(self, name: str) -> Arrays:
-        return {} if name in self.withheld else self._prepared(name).shared()
+        """What a phase gathers or sums."""
+        return {} if self.kept(name).withheld else self._prepared(name).shared()
+
+    def for_others(self, classes: list[int]) -> Arrays:
+        """What the others need to unlearn this client, or these classes of it."""
+        cached = (name for name, kind in self._recorded.items() if kind.cached)
+        return {key: a for name in cached for key, a in nest(name, self._prepared(name).for_others(classes)).items()}
 
     def _prepared(self, name: str) -> Trace:
-        trace = self._held[name] = self._held.get(name) or self._new(name)
+        trace = self.kept(name).trace
         if not trace.tensors and self.private:
-            raise RunError(f"under privacy, client {self._trainer.id}'s {name} exists only as a stored release")
+            raise RunError(f"under privacy, client {self._client.id}'s {name} exists only as a stored release")
         return trace if trace.tensors else self._prepare(trace)
 
     def _prepare(self, trace: Trace) -> Trace:
@@ -57,42 +108,35 @@ class Traces:
         self.seconds[trace.name] = self._meter.clock() - start
         return trace
 
+    @contextmanager
+    def _as_at_the_start(self) -> Iterator[None]:
+        """Whenever a history-free trace is made, all that it can see is what a restart would leave."""
+        client = self._client
+        learnt, shares = client.arrays(Origin.ALL_CLIENTS), (client.share, client.own_weight)
+        client.reset(Origin.ALL_CLIENTS)
+        yield
+        client.load(learnt, Origin.ALL_CLIENTS)
+        client.share, client.own_weight = shares
+
     # Under privacy a client holds a trace only with its noise, so nothing else can be sent or stored.
 
-    def holds(self, name: str) -> bool:
-        return bool(self._held[name].tensors) or name in self.withheld
+    @property
+    def withholds(self) -> bool:
+        return any(kept.withheld for kept in self._kept.values())
 
     def identity(self, name: str, forgotten: list[int]) -> str:
         """The same for two releases of the same rows, in whichever branch and round they were asked for."""
-        events = {
-            self._experiment.event_of(n).model_dump_json(include={"classes", "samples", "ids"}) for n in forgotten
-        }
-        return hashlib.sha256(repr([name, self._held[name].options, sorted(events)]).encode()).hexdigest()[:32]
+        events = (self._experiment.event_of(serial) for serial in forgotten)
+        named = sorted({event.model_dump_json(include={"classes", "samples", "ids"}) for event in events})
+        return hashlib.sha256(repr([name, self._options(name), named]).encode()).hexdigest()[:32]
 
     def draw(self, name: str, multiplier: float) -> Arrays:
-        return self._prepare(self._new(name)).noisy(multiplier)
+        return self._prepare(self.kept(name).fresh()).noisy(multiplier)
 
-    def take(self, name: str, release: Arrays) -> None:
-        self._held[name].load(release)
-
-    @contextmanager
-    def _as_at_the_start(self) -> Iterator[None]:
-        """Whenever a history-free trace is made, all that it can see is the initial model."""
-        trainer = self._trainer
-        state, shares = trainer.state(), (trainer.share, trainer.own_weight)
-        trainer.restart()
-        trainer.share = trainer.own_weight = 1.0
-        yield
-        trainer.load(state)
-        trainer.share, trainer.own_weight = shares
-
-    def for_others(self, classes: list[int]) -> Arrays:
-        """What the others need to unlearn this client, or these classes of it."""
-        cached = (name for name, kind in self._recorded.items() if kind.cached)
-        return {key: a for name in cached for key, a in nest(name, self._prepared(name).for_others(classes)).items()}
+    # What they see of training.
 
     def _watching(self) -> list[Trace]:
-        return [trace for trace in self._held.values() if not trace.history_free]
+        return [trace for trace in self._all() if not trace.history_free]
 
     @property
     def watch_steps(self) -> bool:
@@ -102,53 +146,53 @@ class Traces:
     def watch_rounds(self) -> bool:
         return any(type(trace).on_round is not Trace.on_round for trace in self._watching())
 
+    def begin_tick(self) -> None:
+        self.trained, self.unmixed = False, []
+
     def on_step(self, round: int, step: LocalStep) -> None:
         with self._meter("distil"):
             for trace in self._watching():
                 trace.on_step(round, step)
 
-    def on_round(self, round: int, start: Tensor, local: Tensor) -> None:
-        for trace in self._watching():
-            trace.on_round(round, start, local)
+    def on_rounds(self) -> None:
+        for seen in self.unmixed:
+            for trace in self._watching():
+                trace.on_round(*seen)
+        self.begin_tick()
+
+    # When the rows change.
 
     def on_forget(self, classes: list[int]) -> None:
-        if self.private:
-            return self.drop_all()
-        for trace in self._held.values():
-            trace.on_forget(classes)
+        for kept in self._kept.values():
+            if self.private:
+                kept.reset()
+            else:
+                kept.trace.on_forget(classes)
 
-    def on_rescale(self, trainer: Trainer) -> None:
-        """The inputs are encoded otherwise, and `trainer` may have another shape of model."""
-        earlier, self._trainer = self._held, trainer
-        self._held = {name: self._new(name) for name in earlier}
-        for name, trace in self._held.items():
-            trace.tensors = earlier[name].tensors
+    def on_rescale(self) -> None:
+        for trace in self._all():
             trace.on_rescale()
 
     def drop(self, name: str) -> None:
-        """A trace that is made only when it is needed."""
-        self._held.pop(name, None)
+        if name in self._kept:
+            self._kept[name].reset()
 
-    def drop_all(self) -> None:
-        self.withheld = set()
-        self._held = {name: self._new(name) for name in self._recorded}
+    # Checkpoints.
 
-    def drop_history(self) -> None:
-        self._held |= {trace.name: self._new(trace.name) for trace in self._watching()}
+    def options(self) -> dict[str, dict[str, Any]]:
+        """Those under which each trace was made."""
+        return {trace.name: trace.options.model_dump(mode="json") for trace in self._all()}
 
-    def state(self) -> tuple[Arrays, dict[str, dict[str, Any]]]:
-        """The arrays, and the options under which each trace made them."""
-        arrays = {key: array for name, trace in self._held.items() for key, array in nest(name, trace.state()).items()}
-        arrays |= {f"{WITHHELD}/{name}": np.ones(1, bool) for name in self.withheld}
-        return arrays, {name: trace.options.model_dump(mode="json") for name, trace in self._held.items()}
+    def usable(self, arrays: Arrays, options: Mapping[str, dict[str, Any]]) -> Arrays:
+        """A checkpoint's arrays, less the history-free traces that a branch makes anew under other options.
 
-    def load(self, arrays: Arrays, options: Mapping[str, dict[str, Any]]) -> None:
-        self.withheld = set(under(WITHHELD, arrays))
+        The others are kept from now on, whichever method made them.
+        """
         for name, kind in self._kinds.items():
-            state, trace = under(name, arrays), self._held.get(name) or self._new(name)
-            if not kind.history_free:
-                trace.load(state)
-            # A branch with other options makes its own.
-            elif state and name in options and kind.Options.model_validate(options[name]) == trace.options:
-                self._held[name] = trace
-                trace.load(state)
+            if not kind.history_free or not under(f"traces/{name}", arrays):
+                continue
+            if name in options and kind.Options.model_validate(options[name]) == self._options(name):
+                self.kept(name)
+            else:
+                arrays = {key: array for key, array in arrays.items() if not key.startswith(f"traces/{name}/")}
+        return arrays

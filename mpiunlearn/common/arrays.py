@@ -44,8 +44,11 @@ def digest(*arrays: np.ndarray) -> str:
     return total.hexdigest()
 
 
-def trace_digest(trace: Mapping[str, np.ndarray]) -> str:
-    return digest(*(trace[name] for name in sorted(trace)))
+def digest_of(arrays: Mapping[str, np.ndarray]) -> str:
+    """The SHA-256 of named arrays: their names, types and shapes as well as their bytes."""
+    names = sorted(arrays)
+    layout = repr([(name, arrays[name].dtype.name, arrays[name].shape) for name in names])
+    return digest(np.frombuffer(layout.encode(), np.uint8), *(arrays[name] for name in names))
 
 
 class Snapshots:

@@ -17,7 +17,7 @@ from mpiunlearn.data.settings import STANDARDISED, DataSettings, is_table
 from mpiunlearn.experiment.events import EventSettings
 from mpiunlearn.experiment.graphs import GraphSettings
 from mpiunlearn.learning.models.settings import ModelSettings
-from mpiunlearn.learning.training import TrainSettings
+from mpiunlearn.learning.settings import TrainSettings
 from mpiunlearn.methods.policy import MethodChoice, UnlearningSettings
 from mpiunlearn.traces import TraceSettings
 

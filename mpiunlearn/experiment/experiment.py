@@ -26,13 +26,19 @@ from mpiunlearn.data.twins import twins_of
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.events import EventSettings, script_events
 from mpiunlearn.experiment.graphs import build_graph
-from mpiunlearn.learning.learner import Learner
+from mpiunlearn.learning.algorithms.dpsgd import DPSGD
+from mpiunlearn.learning.algorithms.fedavg import FedAvg
+from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.models.building import demands_of
-from mpiunlearn.learning.trainer import Source, Trainer
-from mpiunlearn.learning.training import TrainSettings
+from mpiunlearn.learning.settings import TrainSettings
+from mpiunlearn.learning.state import ClientState, RowSource
+from mpiunlearn.learning.tasks.base import Task
+from mpiunlearn.learning.tasks.classification import Classification
 from mpiunlearn.methods.policy import Policy
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.protocol.timeline import Script
+
+ALGORITHMS = {"metropolis": DPSGD, "fedavg": FedAvg}
 
 
 class Experiment:
@@ -53,10 +59,13 @@ class Experiment:
         self.config, self._description, self._surveys = config, description, surveys
         self.is_new = description is None
         """Whether it starts from nothing, rather than from a stored run."""
-        fedavg, averages = config.mixing == "fedavg", config.unlearning.build().learner is Learner
-        self.graph = graph or build_graph(config.graph, fedavg, config.seed, config.data.site_names, hubs=averages)
+        method, fedavg = config.unlearning.build(), config.mixing == "fedavg"
+        self.algorithm = method.algorithm(method.options) if method.algorithm else ALGORITHMS[config.mixing]()
+        hubs = isinstance(self.algorithm, FedAvg)
+        self.graph = graph or build_graph(config.graph, fedavg, config.seed, config.data.site_names, hubs)
         self.clients = len(self.graph)
         self.has_hub = fedavg and self.graph.degree(self.clients - 1) < self.clients - 1
+        self._tasks: list[Task] = []
         self._readers: set[int] = set()
         _check_sites(config, self.clients)
         self.policy = Policy(config.unlearning, self.clients, lambda: self.description, config.train.solver)
@@ -141,14 +150,30 @@ class Experiment:
         share = self.config.participation
         return share == 1 or client in _participants(self.config.seed, self.clients, share, round)
 
+    def task(self, device: torch.device, encoding: Encoding | None = None) -> Task:
+        """One for each encoding and device, so that clients can share its frozen body and its module."""
+        encoding, config = encoding or self._first_encoding, self.config
+        for task in self._tasks:
+            if task.device == device and (task.encoding is encoding or task.encoding == encoding):
+                return task
+        task = Classification(encoding, config.model, self._train_for(encoding), config.seed, device, config.data.flips)
+        self._tasks.append(task)
+        return task
+
+    @cached_property
+    def _first_encoding(self) -> Encoding:
+        return self.description.encoding
+
     def client(
-        self, number: int, device: torch.device, source: Source | None = None, encoding: Encoding | None = None
-    ) -> Trainer:
-        config, data = self.config, encoding or self.description
-        train, shape, classes, flips = self._train_for(data), tuple(data.shape), len(data.classes), config.data.flips
-        return Trainer(
-            number, config.seed, device, config.model, train, shape, classes, flips, source or self, data.kind
-        )
+        self,
+        number: int,
+        executor: Executor | None = None,
+        rows: RowSource | None = None,
+        encoding: Encoding | None = None,
+    ) -> ClientState:
+        """A client before any training; by default on the CPU, with all the rows that its file holds."""
+        executor = executor or Executor()
+        return ClientState(number, self.task(executor.device, encoding), self.algorithm, executor, rows or self)
 
     def _train_for(self, encoding: Encoding) -> TrainSettings:
         """A list of class weights goes by the classes that the run began with."""

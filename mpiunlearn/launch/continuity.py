@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mpiunlearn.client.holding import Holding
+from mpiunlearn.client.rows import ClientRows
 from mpiunlearn.common.documents import flattened
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.experiment import tracing
@@ -84,7 +84,7 @@ def refuse_changed_data(experiment: Experiment, other: RunFolder, tick: int | No
 
 
 def check_rows(experiment: Experiment, folder: RunFolder, tick: int | None, client: int) -> None:
-    holding = Holding(experiment, client, partial(on_record, folder))
+    holding = ClientRows(experiment, client, partial(on_record, folder))
     if tick is not None:
         holding.load(checkpoints.read(folder, tick, client, with_arrays=False).facts.worker)
     holding.check()

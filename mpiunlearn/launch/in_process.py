@@ -9,7 +9,7 @@ from mpiunlearn.client.resuming import clients_from
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.launch.rank import describe_failure
 from mpiunlearn.launch.slurm import requeue_if_preempted
-from mpiunlearn.learning.processor import choose_device, set_up
+from mpiunlearn.learning.device import choose_device, set_up
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import Status

@@ -108,7 +108,7 @@ def serve(world: World, folder: RunFolder, experiment: "Experiment", launch: Lau
     from mpiunlearn.client.mpi_host import MpiHost
     from mpiunlearn.client.recorder import Recorder
     from mpiunlearn.client.resuming import clients_from
-    from mpiunlearn.learning.processor import choose_device, set_up
+    from mpiunlearn.learning.device import choose_device, set_up
     from mpiunlearn.protocol.peer import Mode
 
     config, seat, host = experiment.config, launch.seats[world.rank], None

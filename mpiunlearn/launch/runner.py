@@ -15,7 +15,7 @@ from mpiunlearn.launch.in_process import run_in_process
 from mpiunlearn.launch.opening import experiment_for, open_folder
 from mpiunlearn.launch.supervisor import Supervisor
 from mpiunlearn.launch.surveying import survey_on
-from mpiunlearn.learning.processor import choose_device
+from mpiunlearn.learning.device import choose_device
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import Status

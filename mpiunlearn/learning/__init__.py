@@ -1,1 +1,1 @@
-"""Models, local steps, mixing, distillation and augmentation."""
+"""What a client learns with: its `ClientState`, and the `Task`, `Algorithm` and `Executor` that work on it."""

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mpiunlearn.learning.leftovers import Leftovers
 from mpiunlearn.learning.models.head import logits_in
 from mpiunlearn.learning.models.plain import is_plain
-from mpiunlearn.learning.views import Views
+from mpiunlearn.learning.module_buffers import ModuleBuffers
+from mpiunlearn.learning.module_views import Views
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 Layout = list[tuple[str, tuple[int, ...]]]
@@ -69,7 +69,7 @@ class Network:
         self.trainable = [tensor for _, tensor in tensors if tensor.requires_grad]
         self.parameters = self.weights[: sum(tensor.numel() for tensor in self.trainable)]
         """All that trains, as one flat tensor. Change it in place."""
-        self.leftovers = Leftovers(module, [tensor for _, tensor in tensors], whole=not self.partly)
+        self.buffers = ModuleBuffers(module, [tensor for _, tensor in tensors], whole=not self.partly)
         # A plain module changes nothing in itself, so it is spared the checks.
         self._plain = is_plain(module)
         self._views = Views(module, [] if self._plain else [tensor for _, tensor in tensors])
@@ -126,7 +126,7 @@ class Network:
             return
         before = self.weights.clone()
         try:
-            with self.leftovers.unchanged():
+            with self.buffers.unchanged():
                 yield
         finally:
             self._views.drop_changes()
@@ -203,18 +203,3 @@ def _without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.enabled = before
-
-
-class SGD:
-    """`torch.optim.SGD` on one tensor, without the 85 MB and two seconds that importing it costs."""
-
-    def __init__(self, tensor: Tensor, lr: float, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
-        self.tensor, self.lr, self.momentum, self.weight_decay = tensor, lr, momentum, weight_decay
-        self.velocity = torch.zeros_like(tensor) if momentum else None
-
-    def step(self, gradient: Tensor) -> None:
-        if self.weight_decay:
-            gradient = gradient.add(self.tensor, alpha=self.weight_decay)
-        if self.velocity is not None:
-            gradient = self.velocity.mul_(self.momentum).add_(gradient)
-        self.tensor.sub_(gradient, alpha=self.lr)

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Arrays = dict[str, np.ndarray]
+from mpiunlearn.common.arrays import Arrays
+
+Tensors = dict[str, Tensor]
 PIECE_BYTES = 32 << 20
 
 
@@ -31,7 +33,9 @@ class Samples:
 
     @staticmethod
     def from_arrays(arrays: Mapping[str, Any], device: torch.device) -> "Samples":
-        x, labels = arrays["x"], np.array(arrays["y"], dtype=np.int64)
+        x, labels = arrays["x"], np.array(arrays["y"])
+        if labels.dtype.kind != "f":
+            labels = labels.astype(np.int64)
         if getattr(x, "lazy", False):
             return LazySamples([x], np.arange(len(x)), labels, device)
         return Samples(torch.tensor(x, device=device), labels)

@@ -4,9 +4,10 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
-from mpiunlearn.learning.network import SGD, Network
+from mpiunlearn.learning.network import Network
+from mpiunlearn.learning.optimisers import SGD
 from mpiunlearn.learning.samples import to_device
-from mpiunlearn.learning.training import clipped
+from mpiunlearn.learning.steps import clipped
 
 CLIP = 5.0
 

@@ -2,7 +2,7 @@
 
 from mpiunlearn.common.settings import Settings
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.training import descend
+from mpiunlearn.learning.steps import descend
 from mpiunlearn.methods.base import Method, Situation
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from mpiunlearn.common.settings import Settings
-from mpiunlearn.learning.learner import Learner
-from mpiunlearn.learning.trainer import Trainer
+from mpiunlearn.learning.algorithms.base import Algorithm
+from mpiunlearn.learning.state import ClientState
 from mpiunlearn.protocol.plan import Phase
 from mpiunlearn.traces.base import Trace
 from mpiunlearn.traces.registry import by_name
@@ -43,8 +43,8 @@ class Method(ABC):
     """Its model is not trained further: later rounds leave it alone, and its phases run again when a client arrives."""
     oracle: ClassVar[bool] = False
     """Every client may read the real samples that are to be forgotten. That serves comparisons only."""
-    learner: ClassVar[type[Learner]] = Learner
-    """What clients share and how they predict, from the first round on."""
+    algorithm: ClassVar[type[Algorithm] | None] = None
+    """An algorithm of its own, which takes the place of `mixing` from the first round on, and gets its options."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -63,11 +63,8 @@ class Method(ABC):
     def can_stand_in(self) -> bool:
         """Whether it can be a fallback, which gets nothing from the leaver."""
         cached = any(kind.cached for kind in by_name(self.traces).values())
-        return not (self.needs_leaver or cached) and self.learner is Learner
+        return not (self.needs_leaver or cached) and self.algorithm is None
 
-    def objection(self, client: Trainer) -> str | None:
+    def objection(self, client: ClientState) -> str | None:
         """Why it cannot work on this model, as the words that follow its name. The client's data is not at hand."""
         return None
-
-    def new_learner(self, client: Trainer) -> Learner:
-        return self.learner(client, self.options)

@@ -1,55 +1,47 @@
 """A way to learn together without averaging weights, under which a client can be forgotten by dropping its part."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import Any, final
+from abc import abstractmethod
+from collections.abc import Collection
+from typing import final
 
-import numpy as np
 from torch import Tensor
 
-from mpiunlearn.common.arrays import Arrays
-from mpiunlearn.learning.learner import Learner
-from mpiunlearn.learning.samples import to_device
-from mpiunlearn.learning.trainer import Trainer
+from mpiunlearn.learning.algorithms.base import Algorithm, Inbox, Shares
+from mpiunlearn.learning.samples import Tensors
+from mpiunlearn.learning.state import ClientState
+
+OWN = "own"
 
 
-class Ensemble(Learner, ABC):
-    """What neighbours share is kept apart, by sender, and is handed to `predict` alone."""
+class Ensemble(Algorithm):
+    """The state holds the client's `own` part, and each neighbour's under its number, for `vote` alone to read."""
 
     averages = False
 
-    def __init__(self, client: Trainer, options: Any) -> None:
-        super().__init__(client, options)
-        self.__parts: dict[int, Tensor] = {}
-
     @abstractmethod
-    def predict(self, x: Tensor, parts: list[Tensor]) -> Tensor:
+    def vote(self, client: ClientState, x: Tensor, parts: list[Tensor]) -> Tensor:
         """Logits, from the client's own model and the neighbours' parts in the order of their numbers."""
 
     @final
-    def absorb(self, row: Mapping[int, float], received: Mapping[int, Tensor]) -> None:
-        self.__parts.update(received)
+    def message(self, client: ClientState) -> Tensors:
+        return {OWN: client.algorithm_state.tensors[OWN]}
 
     @final
-    def adopt(self, sender: int, received: Tensor) -> None:
-        self.__parts[sender] = received
+    def combine(self, client: ClientState, inbox: Inbox) -> Shares:
+        for sender, message in inbox.messages.items():
+            self.adopt(client, sender, message)
+        return Shares(1.0, 1 / inbox.members)
 
     @final
-    def drop(self, leavers: Iterable[int]) -> None:
+    def adopt(self, client: ClientState, sender: int, message: Tensors) -> None:
+        client.algorithm_state.tensors[str(sender)] = message[OWN]
+
+    @final
+    def on_membership_change(self, client: ClientState, leavers: Collection[int]) -> None:
         for leaver in leavers:
-            self.__parts.pop(leaver, None)
+            client.algorithm_state.tensors.pop(str(leaver), None)
 
     @final
-    def logits(self, x: Tensor) -> Tensor:
-        return self.predict(x, [part for _, part in sorted(self.__parts.items())])
-
-    @final
-    def state(self) -> Arrays:
-        parts = {"own": self.shared()} | {str(sender): part for sender, part in self.__parts.items()}
-        return {name: part.cpu().numpy().copy() for name, part in parts.items()}
-
-    @final
-    def load(self, state: Arrays) -> None:
-        parts = {name: to_device(np.array(part), self.client.device) for name, part in state.items()}
-        self.shared().copy_(parts.pop("own"))
-        self.__parts = {int(sender): part for sender, part in parts.items()}
+    def predict(self, client: ClientState, x: Tensor) -> Tensor:
+        parts = client.algorithm_state.tensors
+        return self.vote(client, x, [parts[sender] for sender in sorted(parts.keys() - {OWN}, key=int)])

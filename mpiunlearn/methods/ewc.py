@@ -10,8 +10,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from mpiunlearn.common.settings import Settings
-from mpiunlearn.learning.network import SGD
-from mpiunlearn.learning.training import clipped
+from mpiunlearn.learning.optimisers import SGD
+from mpiunlearn.learning.steps import clipped
 from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
@@ -42,7 +42,7 @@ class EWC(Method):
         options, network = self.options, turn.network
         anchor, fisher = network.parameters.clone(), self.fisher_diagonal(turn)
         optimiser = SGD(network.parameters, options.lr)
-        for batch in islice(turn.forget_data().forever(turn.client.train.batch_size, turn.rng), options.steps):
+        for batch in islice(turn.forget_data().forever(turn.client.task.train.batch_size, turn.rng), options.steps):
             loss, gradient = network.gradient(batch.x, batch.y)
             step = clipped(options.strength * fisher * (network.parameters - anchor) - gradient, options.clip)
             optimiser.step(step * (loss < options.loss_ceiling) if options.loss_ceiling else step)

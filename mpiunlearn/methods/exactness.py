@@ -20,7 +20,7 @@ def derive(
         return None, None
     doubt = _doubt(data, requests) if data else None
     only_drops = all(request.departs for request in requests) and not any(p.step or p.restart for p in phases)
-    if only_drops and issubclass(method.learner, Ensemble):
+    if only_drops and method.algorithm and issubclass(method.algorithm, Ensemble):
         if data and derives_again(data, requests):
             keys = listed(data.from_clients)
             return (

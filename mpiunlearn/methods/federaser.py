@@ -11,7 +11,8 @@ import torch
 from pydantic import PositiveInt
 
 from mpiunlearn.common.settings import Fraction, Settings
-from mpiunlearn.learning.network import SGD
+from mpiunlearn.learning.optimisers import SGD
+from mpiunlearn.learning.steps import clipped
 from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
@@ -33,13 +34,13 @@ class FedEraser(Method):
 
     def calibrate(self, turn: Turn) -> None:
         client, network, retained = turn.client, turn.network, turn.round * self.options.interval
-        train, loss = client.train, client.loss_on(turn.data)
+        train, loss = client.task.train, client.task.loss(turn.data)
         start = network.parameters.clone()
         steps = math.ceil(self.options.calibration * train.steps_for(len(turn.data)))
         plain = SGD(network.parameters, train.rate(retained), train.momentum)
         optimiser = client.optimiser(retained) if train.optimizer == "adamw" else plain
         for batch in islice(turn.data.epoch(train.batch_size, turn.rng), steps):
-            optimiser.step(train.clipped(network.gradient(batch.x, batch.y, loss)[1]))
+            optimiser.step(clipped(network.gradient(batch.x, batch.y, loss)[1], train.clip))
         history = turn.trace("update_norms").get("norms", ())
         if retained >= len(history):
             return

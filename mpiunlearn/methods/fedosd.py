@@ -67,7 +67,7 @@ def _unlearning_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _gradient_of_a_round(turn: Turn, samples: Samples, loss: Loss) -> Tensor:
-    train, total = turn.client.train, torch.zeros_like(turn.network.parameters)
+    train, total = turn.client.task.train, torch.zeros_like(turn.network.parameters)
     for batch in islice(samples.epoch(train.batch_size, turn.rng), train.local_steps):
         total += turn.network.gradient(batch.x, batch.y, loss, training=False)[1]
     return total

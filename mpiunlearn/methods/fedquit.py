@@ -9,7 +9,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from mpiunlearn.common.settings import Settings
-from mpiunlearn.learning.adamw import AdamW
+from mpiunlearn.learning.optimisers import AdamW
 from mpiunlearn.learning.samples import to_device
 from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
 from mpiunlearn.methods.turn import Turn

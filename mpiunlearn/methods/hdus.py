@@ -10,49 +10,59 @@ from torch import Tensor
 
 from mpiunlearn.common.settings import Settings
 from mpiunlearn.learning.models.settings import ModelSettings
+from mpiunlearn.learning.network import Network
+from mpiunlearn.learning.samples import Tensors
 from mpiunlearn.learning.soft_targets import distil
-from mpiunlearn.learning.trainer import Trainer
+from mpiunlearn.learning.state import ClientState
+from mpiunlearn.learning.tasks.base import Task
 from mpiunlearn.methods.base import Method, Situation
-from mpiunlearn.methods.ensemble import Ensemble
+from mpiunlearn.methods.ensemble import OWN, Ensemble
 from mpiunlearn.protocol.plan import Phase
 
 
 class SeedEnsemble(Ensemble):
     options: "HDUS.Options"
 
-    def __init__(self, client: Trainer, options: "HDUS.Options") -> None:
-        super().__init__(client, options)
-        name = "convnet" if client.input_kind == "images" else "mlp"
-        small = ModelSettings(name=name, width=options.seed_width, fused=client.model.fused)
-        self.own_seed, self._scratch = (client.fresh_network(model=small) for _ in range(2))
+    def __init__(self, options: "HDUS.Options") -> None:
+        super().__init__(options)
+        self._networks: dict[Task, Network] = {}
 
-    def after_training(self, round: int) -> None:
-        client, options = self.client, self.options
-        rng, size = client.rng("seed model", round), client.train.batch_size
+    def _new_seed_model(self, task: Task) -> Network:
+        name = "convnet" if task.input_kind == "images" else "mlp"
+        return task.new_network(model=ModelSettings(name=name, width=self.options.seed_width, fused=task.model.fused))
+
+    def _seed_model(self, task: Task, weights: Tensor) -> Network:
+        """One network serves for every client's seed model in turn."""
+        if task not in self._networks:
+            self._networks[task] = self._new_seed_model(task)
+        self._networks[task].load(weights)
+        return self._networks[task]
+
+    def init(self, client: ClientState) -> Tensors:
+        return {OWN: self._new_seed_model(client.task).weights}
+
+    def after_steps(self, client: ClientState, round: int) -> None:
+        options, own = self.options, client.algorithm_state.tensors[OWN]
+        rng, size = client.rng("seed model", round), client.task.train.batch_size
         drawn = client.reference.draw(options.steps * size, rng)
         batches = [rng.permutation(len(drawn))[:size] for _ in range(options.steps)]
-        distil(self.own_seed, drawn.x, client.network.logits(drawn.x), options.temperature, options.lr, batches)
+        seed_model = self._seed_model(client.task, own)
+        distil(seed_model, drawn.x, client.network.logits(drawn.x), options.temperature, options.lr, batches)
+        own.copy_(seed_model.weights)
         client.network.samples_processed += sum(map(len, batches))
 
-    def shared(self) -> Tensor:
-        return self.own_seed.weights
-
-    def predict(self, x: Tensor, parts: list[Tensor]) -> Tensor:
-        belief = self.client.network.logits(x).softmax(1)
+    def vote(self, client: ClientState, x: Tensor, parts: list[Tensor]) -> Tensor:
+        belief = client.network.logits(x).softmax(1)
         if parts:
-            votes = torch.stack([self._vote(seed, x) for seed in parts])
+            votes = torch.stack([self._seed_model(client.task, part).logits(x).softmax(1) for part in parts])
             belief = torch.lerp(belief, votes.mean(0), self.options.weight)
         return belief.clamp(min=1e-30).log()
-
-    def _vote(self, seed: Tensor, x: Tensor) -> Tensor:
-        self._scratch.load(seed)
-        return self._scratch.logits(x).softmax(1)
 
 
 class HDUS(Method):
     needs_reference = True
     exact = True
-    learner = SeedEnsemble
+    algorithm = SeedEnsemble
 
     class Options(Settings):
         weight: float = Field(default=0.5, ge=0, le=1)
@@ -66,10 +76,10 @@ class HDUS(Method):
         temperature: PositiveFloat = 2.0
         """How much the logits are softened for distillation."""
 
-    def objection(self, client: Trainer) -> str | None:
-        tokens = client.input_kind == "tokens"
+    def objection(self, client: ClientState) -> str | None:
+        tokens = client.task.input_kind == "tokens"
         return "has no seed model for tokens, only for the features that model.trainable=head gives" if tokens else None
 
     def phases(self, situation: Situation) -> list[Phase]:
-        # Every learner drops its leavers when a request begins, and nothing else is needed.
+        # The algorithm drops its leavers when a request begins, and nothing else is needed.
         return [Phase("dropping", 1, combine="none")]

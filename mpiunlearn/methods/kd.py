@@ -40,5 +40,5 @@ class KD(Method):
     def mend(self, turn: Turn) -> None:
         options, x = self.options, turn.client.reference.x
         teacher = torch.tensor(turn.memory["teacher"], device=x.device)
-        batches = [turn.rng.permutation(len(x))[: turn.client.train.batch_size] for _ in range(options.steps)]
+        batches = [turn.rng.permutation(len(x))[: turn.client.task.train.batch_size] for _ in range(options.steps)]
         distil(turn.network, x, teacher, options.temperature, options.lr, batches)

@@ -6,7 +6,7 @@ All negate the first layer's weights in the same round, which upsets every later
 from pydantic import NonNegativeInt
 
 from mpiunlearn.common.settings import Settings
-from mpiunlearn.learning.trainer import Trainer
+from mpiunlearn.learning.state import ClientState
 from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
@@ -25,7 +25,7 @@ class Negation(Method):
             Phase("recovery", self.options.rounds, lambda turn: turn.train()),
         ]
 
-    def objection(self, client: Trainer) -> str | None:
+    def objection(self, client: ClientState) -> str | None:
         return None if any(tensor.dim() > 1 for tensor in client.network.trainable) else "needs a matrix that trains"
 
     def negate(self, turn: Turn) -> None:

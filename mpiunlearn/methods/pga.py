@@ -12,8 +12,8 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from mpiunlearn.common.settings import Momentum, Settings
-from mpiunlearn.learning.network import SGD
-from mpiunlearn.learning.training import clipped
+from mpiunlearn.learning.optimisers import SGD
+from mpiunlearn.learning.steps import clipped
 from mpiunlearn.methods.base import Method, Situation
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
@@ -44,7 +44,7 @@ class PGA(Method):
     def ascend(self, turn: Turn) -> None:
         if turn.round == 0:
             self.start_from_reference(turn)
-        options, network, train = self.options, turn.network, turn.client.train
+        options, network, train = self.options, turn.network, turn.client.task.train
         local, reference = (torch.tensor(turn.memory[name], device=network.device) for name in ("local", "reference"))
         optimiser = SGD(network.parameters, -options.lr, options.momentum)
         for batch in islice(turn.forget_data().epoch(train.batch_size, turn.rng), train.local_steps):
@@ -69,8 +69,8 @@ class PGA(Method):
 def _radius(turn: Turn) -> float:
     """Its square is a third of the mean squared distance to random models."""
     client = turn.client
-    untrained = client.model.model_copy(update={"weights": None})
-    randoms = (client.fresh_network(1 + draw, untrained).parameters for draw in range(RANDOM_MODELS))
+    untrained = client.task.model.model_copy(update={"weights": None})
+    randoms = (client.task.new_network(1 + draw, untrained).parameters for draw in range(RANDOM_MODELS))
     return (sum(_squared_distance(turn.network.parameters, other) for other in randoms) / RANDOM_MODELS / 3) ** 0.5
 
 

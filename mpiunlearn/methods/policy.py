@@ -9,7 +9,6 @@ from pydantic import ConfigDict, field_validator, model_validator
 from mpiunlearn.common.errors import suggestion
 from mpiunlearn.common.settings import Settings, canonical
 from mpiunlearn.data.description import Description
-from mpiunlearn.learning.learner import Learner
 from mpiunlearn.methods.base import Method, Situation
 from mpiunlearn.methods.exactness import derive, derives_again
 from mpiunlearn.methods.registry import BUILT_IN, check_traces, method_class
@@ -95,8 +94,8 @@ class Policy:
     @property
     def training(self) -> object:
         """Equal for two policies under which clients train alike before any request."""
-        plain = self.method.learner is Learner and not self.solver
-        return None if plain else (self.method.learner, self.method.options)
+        plain = self.method.algorithm is None and not self.solver
+        return None if plain else (self.method.algorithm, self.method.options)
 
     def first_round(self) -> Job:
         return self._job(self.method, self.settings.method, [], 0)

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mpiunlearn.common.settings import Settings
-from mpiunlearn.learning.network import SGD
+from mpiunlearn.learning.optimisers import SGD
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.training import descend
+from mpiunlearn.learning.steps import descend
 from mpiunlearn.methods.base import Method, Situation
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
@@ -51,7 +51,7 @@ class QuickDrop(Method):
     def ascend(self, turn: Turn) -> None:
         options, network = self.options, turn.network
         optimiser = SGD(network.parameters, -options.ascent_lr)
-        batches = self.forget_set(turn).forever(turn.client.train.batch_size, turn.rng)
+        batches = self.forget_set(turn).forever(turn.client.task.train.batch_size, turn.rng)
         for batch in islice(batches, options.ascent_steps or _steps_of_a_round(turn)):
             optimiser.step(network.gradient(batch.x, batch.y, self._bounded_loss)[1])
 
@@ -65,7 +65,7 @@ class QuickDrop(Method):
     def recover(self, turn: Turn) -> None:
         steps = self.options.recovery_steps or _steps_of_a_round(turn)
         batches = islice(self.recovery_batches(turn), steps)
-        descend(turn.network, batches, self.options.recovery_lr, loss=turn.client.loss_on(turn.data))
+        descend(turn.network, batches, self.options.recovery_lr, loss=turn.client.task.loss(turn.data))
 
     def forget_set(self, turn: Turn) -> Samples:
         return turn.samples(turn.leaver_traces("synthetic"))
@@ -73,9 +73,9 @@ class QuickDrop(Method):
     def recovery_batches(self, turn: Turn) -> Iterator[Samples]:
         """Own synthetic samples, with as many fresh real ones at each step."""
         own = turn.samples([turn.trace("synthetic")])
-        for batch in own.forever(max(1, turn.client.train.batch_size // 2), turn.rng):
+        for batch in own.forever(max(1, turn.client.task.train.batch_size // 2), turn.rng):
             yield Samples.join([batch, turn.data.draw(len(batch), turn.rng)])
 
 
 def _steps_of_a_round(turn: Turn) -> int:
-    return turn.client.train.steps_for(len(turn.data))
+    return turn.client.task.train.steps_for(len(turn.data))

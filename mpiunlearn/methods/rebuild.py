@@ -10,12 +10,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.common.settings import Momentum, Settings
-from mpiunlearn.learning.adamw import AdamW
 from mpiunlearn.learning.augment import jitter
-from mpiunlearn.learning.network import SGD
+from mpiunlearn.learning.optimisers import SGD, AdamW
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.trainer import Trainer
-from mpiunlearn.learning.training import descend
+from mpiunlearn.learning.state import ClientState
+from mpiunlearn.learning.steps import clipped, descend
 from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
@@ -62,15 +61,15 @@ class Rebuild(Method):
             fit(turn.client, pool, self.options)
 
     def refine(self, turn: Turn) -> None:
-        train = turn.client.train
+        train = turn.client.task.train
         batches = islice(turn.data.epoch(train.batch_size, turn.rng), train.local_steps)
-        descend(turn.network, batches, self.options.refine_lr, loss=turn.client.loss_on(turn.data))
+        descend(turn.network, batches, self.options.refine_lr, loss=turn.client.task.loss(turn.data))
 
 
-def fit(client: Trainer, pool: Samples, options: Rebuild.Options) -> None:
+def fit(client: ClientState, pool: Samples, options: Rebuild.Options) -> None:
     """Train on a small pool, with warm-up and linear decay. It does not matter which client does it."""
-    network, rng = client.network, generator(client.seed, EVERYONE, "rebuild")
-    train, loss = client.train, client.loss_on(pool, options.smoothing)
+    network, rng = client.network, generator(client.task.seed, EVERYONE, "rebuild")
+    train, loss = client.task.train, client.task.loss(pool, options.smoothing)
     optimiser = (
         AdamW(network.parameters, options.adamw_lr or train.lr, train.weight_decay)
         if train.optimizer == "adamw"
@@ -80,5 +79,5 @@ def fit(client: Trainer, pool: Samples, options: Rebuild.Options) -> None:
     for step, batch in enumerate(islice(pool.forever(options.batch_size, rng), options.steps)):
         done = (step + 0.5) / options.steps
         optimiser.lr = peak * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
-        x = jitter(batch.x, options.jitter, client.flip, rng)
-        optimiser.step(train.clipped(network.gradient(x, batch.y, loss)[1]))
+        x = jitter(batch.x, options.jitter, client.task.flip, rng)
+        optimiser.step(clipped(network.gradient(x, batch.y, loss)[1], train.clip))

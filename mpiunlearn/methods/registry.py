@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from mpiunlearn.common.errors import InputError, suggestion
 from mpiunlearn.common.plugins import import_object
 from mpiunlearn.common.settings import Settings, canonical
-from mpiunlearn.learning.learner import Learner
+from mpiunlearn.learning.algorithms.base import Algorithm
 from mpiunlearn.methods.base import Method
 from mpiunlearn.traces.registry import by_name
 
@@ -40,8 +40,8 @@ def method_class(name: str) -> type[Method]:
     found = import_object(installed.get(name, name))
     if not (isinstance(found, type) and issubclass(found, Method)) or found.__abstractmethods__:
         raise InputError(f"{name} must be a subclass of mpiunlearn.methods.Method that defines phases()")
-    if not (isinstance(found.learner, type) and issubclass(found.learner, Learner)):
-        raise InputError(f"{name}.learner must be a subclass of Learner")
+    if found.algorithm and not (isinstance(found.algorithm, type) and issubclass(found.algorithm, Algorithm)):
+        raise InputError(f"{name}.algorithm must be a subclass of Algorithm")
     if not (isinstance(found.Options, type) and issubclass(found.Options, Settings)):
         raise InputError(f"{name}.Options must be a subclass of mpiunlearn.methods.Settings")
     check_traces(name, found.traces)

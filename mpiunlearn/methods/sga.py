@@ -17,4 +17,4 @@ class SGA(QuickDrop):
         return turn.forget_data()
 
     def recovery_batches(self, turn: Turn) -> Iterator[Samples]:
-        return turn.data.forever(turn.client.train.batch_size, turn.rng)
+        return turn.data.forever(turn.client.task.train.batch_size, turn.rng)

@@ -44,7 +44,7 @@ class SSD(Method):
     def squared_gradients(self, turn: Turn, samples: Samples) -> np.ndarray:
         """Summed over the samples."""
         total = torch.zeros_like(turn.network.parameters)
-        for batch in samples.epoch(self.options.batch_size or turn.client.train.batch_size, turn.rng):
+        for batch in samples.epoch(self.options.batch_size or turn.client.task.train.batch_size, turn.rng):
             total += len(batch) * turn.network.gradient(batch.x, batch.y, training=False)[1].square()
         return total.cpu().numpy()
 

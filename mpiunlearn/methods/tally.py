@@ -16,7 +16,8 @@ from torch import Tensor
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import RunError
 from mpiunlearn.common.settings import Settings
-from mpiunlearn.learning.trainer import Trainer
+from mpiunlearn.learning.last_layer import LastLayer
+from mpiunlearn.learning.state import ClientState
 from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
 from mpiunlearn.methods.rebuild import Rebuild
 from mpiunlearn.methods.turn import Turn
@@ -57,8 +58,8 @@ class Tally(Method):
         name = str(self.traces[-1])
         return [*body, Phase("solve", 1, self.solve, "builder", "adopt", restart=not body, sum=name, check=self.check)]
 
-    def objection(self, client: Trainer) -> str | None:
-        if self.options.body == "rebuilt" and client.on_features:
+    def objection(self, client: ClientState) -> str | None:
+        if self.options.body == "rebuilt" and client.task.on_features:
             return "has nothing to rebuild under a frozen body"
         return None
 
@@ -66,7 +67,7 @@ class Tally(Method):
         for place, values in self._head(turn.client, turn.total):
             turn.network.weights[place] = values
 
-    def check(self, client: Trainer, total: Arrays, weights: np.ndarray) -> str | None:
+    def check(self, client: ClientState, total: Arrays, weights: np.ndarray) -> str | None:
         """What remains of the stored weights, once those that follow from the total are taken away, is rounding."""
         stored, body = torch.from_numpy(weights).clone(), client.network.weights.cpu()
         for place, values in self._head(client, total):
@@ -80,14 +81,15 @@ class Tally(Method):
             else "the body is not the one that was tallied under"
         )
 
-    def _head(self, client: Trainer, total: Arrays) -> list[tuple[slice, Tensor]]:
-        weight_place, bias_place = client.head_places
+    def _head(self, client: ClientState, total: Arrays) -> list[tuple[slice, Tensor]]:
+        layer = LastLayer(client)
+        weight_place, bias_place = layer.weight_place, layer.bias_place
         if total:
             weight, bias = discriminant(total, self.options, bias_place is not None)
         else:
             # Under privacy, every stayer has withheld its tally.
-            weight, bias = torch.zeros(client.classes, client.head.in_features), torch.zeros(client.classes)
-        if client.head.out_features == 1:
+            weight, bias = torch.zeros(client.classes, layer.inputs), torch.zeros(client.classes)
+        if layer.outputs == 1:
             weight, bias = weight[1:] - weight[:1], bias[1:] - bias[:1]
         return [(weight_place, weight.flatten()), *([(bias_place, bias)] if bias_place else [])]
 

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.data.survey import Survey
 from mpiunlearn.learning.network import Network
-from mpiunlearn.learning.samples import Arrays, Samples
-from mpiunlearn.learning.trainer import Trainer
+from mpiunlearn.learning.samples import Samples
+from mpiunlearn.learning.state import ClientState
 
 
 @dataclass(frozen=True)
 class Turn:
     """One client's part in one round of a phase."""
 
-    client: Trainer
+    client: ClientState
     round: int
     """Counts from 0 within the phase."""
     rng: np.random.Generator

@@ -1,9 +1,10 @@
 """What clients send each other, and its wire format: a JSON header, then raw bytes."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import msgspec
 
@@ -20,10 +21,12 @@ class Frame:
     generation: int = 0
     degree: int = 0
     samples: int = 0
-    weights: Buffer = field(default=b"", repr=False)
+    layout: Sequence[Sequence[Any]] = ()
+    tensors: Buffer = field(default=b"", repr=False)
+    """The algorithm's message, as bytes whose `layout` gives each tensor's name, type and shape."""
     cache: bytes = field(default=b"", repr=False)
     greeting: bytes = field(default=b"", repr=False)
-    """What a client that joins needs beside the weights."""
+    """What a client that joins needs beside the message."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ def decode(buffer: Buffer | bytearray) -> Message:
     kind, life, values, sizes = msgspec.json.decode(view[LENGTH.size : start])
     for name, size in sizes.items():
         blob = view[start : start + size]
-        # Weights are large and short-lived, so they are not copied.
-        values[name] = blob if name == "weights" else bytes(blob)
+        # Tensors are large and short-lived, so they are not copied.
+        values[name] = blob if name == "tensors" else bytes(blob)
         start += size
     return Message(life, KINDS[kind](**values))

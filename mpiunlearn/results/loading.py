@@ -15,18 +15,17 @@ from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.names import client_number
 from mpiunlearn.data.settings import DataSettings
 from mpiunlearn.experiment.exports import export_facts
-from mpiunlearn.learning.learner import Learner
 from mpiunlearn.learning.models.head import logits_in
 from mpiunlearn.learning.models.pretrained import load_pretrained
 from mpiunlearn.learning.models.settings import ModelSettings
-from mpiunlearn.learning.trainer import CPU, Trainer
-from mpiunlearn.learning.training import TrainSettings
+from mpiunlearn.learning.settings import TrainSettings
+from mpiunlearn.learning.tasks.classification import Classification
 from mpiunlearn.results.predictor import READING_KEYS, Predictor
 from mpiunlearn.results.unserved import all_served
 from mpiunlearn.store.checkpoints import clients_at
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.migrations.exports import upgraded_facts
-from mpiunlearn.store.stored import last_tick, stored_encoding, stored_experiment, stored_learner
+from mpiunlearn.store.stored import last_tick, stored_client, stored_encoding, stored_experiment
 
 
 def load_predictor(path: Path, client: int | str | None = None) -> Predictor:
@@ -45,24 +44,24 @@ def _from_run(folder: RunFolder, client: int | str | None) -> Predictor:
     experiment = stored_experiment(folder, initial_weights=False)
     if client is not None:
         client = client_number(experiment.names, experiment.clients, client, "--client")
-    if client is None and not experiment.policy.method.learner.averages:
+    if client is None and not experiment.algorithm.averages:
         raise InputError(
             f"under {experiment.config.unlearning.method} the clients' models have no average;"
             " name a client with --client, or client="
         )
     with all_served(folder, client) as doubts:
         tick = last_tick(folder)
-        learner = stored_learner(experiment, folder, tick, clients_at(folder, tick) if client is None else [client])
+        state = stored_client(experiment, folder, tick, clients_at(folder, tick) if client is None else [client])
         encoding = stored_encoding(experiment, folder, tick)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=4)
     reading = experiment.config.data
-    if type(learner) is Learner:
-        return _with_module(learner.client.whole_model(), encoding, reading)
+    if state.algorithm.averages:
+        return _with_module(state.whole_model(), encoding, reading)
 
     def logits(inputs: np.ndarray) -> Tensor:
         """An ensemble is more than one module."""
-        return learner.logits_of(learner.client.samples({"x": inputs, "y": np.zeros(len(inputs))}))
+        return state.outputs(state.samples({"x": inputs, "y": np.zeros(len(inputs))}))
 
     return Predictor(encoding, reading, logits)
 
@@ -88,9 +87,9 @@ def _module_in_file(path: Path, model: ModelSettings, encoding: Encoding, seed: 
     """The file has every weight, with adapters merged. The seed gives what a module draws and does not store."""
     trainable = "all" if model.trainable == "lora" else model.trainable
     plain = model.model_copy(update={"weights": None, "trainable": trainable})
-    shape, classes = tuple(encoding.shape), len(encoding.classes)
-    no_data: Any = None
-    module = Trainer(0, seed, CPU, plain, TrainSettings(), shape, classes, False, no_data, encoding.kind).whole_model()
+    task = Classification(encoding, plain, TrainSettings(), seed)
+    module = task.body.whole(task.new_module()) if task.body else task.new_module()
+    module = module.float()
     module.load_state_dict(load_file(path))
     return module
 

@@ -20,6 +20,7 @@ from mpiunlearn.data.names import listed
 from mpiunlearn.data.npz import checked_samples
 from mpiunlearn.data.reading import read_inputs
 from mpiunlearn.data.settings import DataSettings
+from mpiunlearn.learning.tasks.classification import Classification
 
 PREDICTION = "prediction"
 # The keys of the `data` section that bear on reading new records.
@@ -112,7 +113,7 @@ class Predictor:
     def _probabilities(self, inputs: np.ndarray, start: int) -> np.ndarray:
         try:
             with torch.no_grad():
-                probabilities = self.logits(inputs).double().softmax(1).numpy()
+                probabilities = Classification.predict(self.logits(inputs))
         except (IndexError, RuntimeError) as error:
             raise InputError(
                 f"the model does not run on records {start + 1} to {start + len(inputs)}: {error}"

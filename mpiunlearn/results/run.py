@@ -83,17 +83,17 @@ class Run:
 
     def model(self, client: int | None = None, tick: int | None = None) -> "nn.Module":
         """A client's model or the average one, in evaluation mode, from the last or a given checkpoint."""
-        from mpiunlearn.store.stored import last_tick, stored_experiment, stored_learner
+        from mpiunlearn.store.stored import last_tick, stored_client, stored_experiment
 
         folder = self._folder
         tick = last_tick(folder) if tick is None else tick
         experiment = stored_experiment(folder, initial_weights=False)
-        if client is None and not experiment.policy.method.learner.averages:
+        if client is None and not experiment.algorithm.averages:
             raise InputError(
                 f"under {experiment.config.unlearning.method} the clients' models have no average; name a client"
             )
         clients = checkpoints.clients_at(folder, tick) if client is None else [client]
-        return stored_learner(experiment, folder, tick, clients).client.whole_model()
+        return stored_client(experiment, folder, tick, clients).whole_model()
 
     def _table(self, name: str) -> pd.DataFrame:
         clients, rows = metrics.read_table(self._folder, name)

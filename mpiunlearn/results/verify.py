@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mpiunlearn.client.client import Client, Rules
-from mpiunlearn.client.exchange import Exchange
-from mpiunlearn.client.household import Household
-from mpiunlearn.client.learning import Learning
+from mpiunlearn.client.executors import choose_executor
 from mpiunlearn.client.local_host import LocalHost
 from mpiunlearn.client.loop import ticks
-from mpiunlearn.common.arrays import Arrays, add_into, digest, trace_digest, under
+from mpiunlearn.common.arrays import Arrays, add_into, digest, under
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.processor import choose_device, describe_processor, set_up
+from mpiunlearn.learning.components import Origin
+from mpiunlearn.learning.device import choose_device, describe_processor, set_up
 from mpiunlearn.methods.rescaling import RESCALE
 from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
@@ -24,7 +23,7 @@ from mpiunlearn.results import completeness
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
 from mpiunlearn.store.folder import RunFolder
-from mpiunlearn.store.migrations.proofs import release_that_recomputes
+from mpiunlearn.store.migrations.proofs import release_that_recomputes, trace_digest_in
 from mpiunlearn.store.receipts import BY_CLIENT, predates_input_checks, read_receipts, receipt_file, salt_file, unsalted
 from mpiunlearn.store.records import Account, Receipt, Status
 from mpiunlearn.store.requests import ids_digest, read_purged
@@ -161,7 +160,7 @@ def _prove(
     if attempt.job.proof == "isolation":
         # Earlier leavers too, since this proof covers theirs once their checkpoints are purged.
         leavers = {str(r.client) for r in timeline.begun(attempt.start) if r.client not in step.stayers}
-        if holders := [c for c, saved in stored.items() if leavers & under("learner", saved.arrays).keys()]:
+        if holders := [c for c, saved in stored.items() if leavers & under("algorithm", saved.arrays).keys()]:
             raise Mismatch(f"clients {holders} still hold what the leaver shared")
         return "Weights were never mixed, and no stayer holds what the leaver shared."
     stayers = {client: stored[client] for client in sorted(step.stayers)}
@@ -174,7 +173,7 @@ def _prove(
     for stayer in clients:
         if not checked:
             _compare_models(stayer, receipt)
-        if stayer.learning.holding.encoding != encoding_in(experiment, stayers[stayer.id].facts.worker):
+        if stayer.state.task.encoding != encoding_in(experiment, stayers[stayer.id].facts.worker):
             raise Mismatch(f"client {stayer.id}'s inputs and outputs do not follow from the stayers' surveys")
     summed = any(phase.sum for phase in attempt.job.phases if phase != RESCALE)
     kind = "sketches" if receipt.sketches else "summed traces" if summed else None
@@ -194,11 +193,10 @@ def _replay(
     then = receipt.computed_on[min(stored)]
     device = choose_device("auto" if then["device"] == "cuda" else "cpu", 0)
     set_up(device, then["threads"])
-    rules, clients, household = Rules.of(experiment), [], Household.of(experiment, device, len(stored))
+    rules, clients, executor = Rules.of(experiment), [], choose_executor(experiment, device, len(stored))
     for number, saved in stored.items():
-        learning = Learning(experiment, number, device, household=household)
-        learning.start_replay(saved.arrays if not with_data else {}, saved.facts.worker)
-        clients.append(Client(number, rules, learning, Exchange(learning), memory))
+        clients.append(Client(number, rules, experiment, executor, memory))
+        clients[-1].load_for_replay(saved, with_traces=not with_data)
     end = attempt.end - bool(attempt.job.phases[-1].check)
     with _needing_data():
         LocalHost(clients, None, lambda client: ticks(client, end)).run()
@@ -220,38 +218,50 @@ def _check_last_phase(
     phase, total = attempt.job.phases[-1], Arrays()
     assert phase.check and phase.sum
     for client in clients:
-        traces, saved = client.learning.traces, stored[client.id]
+        traces, saved = client.traces, stored[client.id]
         if not with_data:
-            traces.load(under("traces", saved.arrays), saved.facts.worker.options)
+            traces.kept(phase.sum).load(saved.arrays)
             if not traces.holds(phase.sum):
                 raise Mismatch(f"client {client.id}'s checkpoint holds no {phase.sum}")
         with _needing_data():
-            add_into(total, part := traces.get(phase.sum))
-        client.accounts.setdefault(receipt.id, Account()).sums_sha256[phase.sum] = trace_digest(part)
+            add_into(total, traces.get(phase.sum))
         _compare_traces(client, attempt, receipt, with_data)
     if len(set(receipt.models.values())) > 1:
         raise Mismatch("the stayers do not all hold the same model")
-    trainer, saved = clients[0].learning.trainer, stored[clients[0].id]
-    if flaw := phase.check(trainer, total, saved.arrays["weights"]):
+    first = clients[0]
+    if flaw := phase.check(first.state, total, stored[first.id].arrays["weights"]):
         raise Mismatch(flaw + _other_processor(clients[0], receipt) * (attempt.job.length > 1))
-    rest = {name: array for name, array in trainer.state().items() if name != "weights"}
-    for number, saved in stored.items():
-        own = {name: array for name, array in saved.arrays.items() if name.startswith(("module/", "optimiser/"))}
-        if any(not np.array_equal(array, rest.get(name, [])) for name, array in own.items()):
-            raise Mismatch(f"client {number}'s model keeps buffers or moments from before the restart")
+    for client in clients:
+        if _keeps_history(client, stored[client.id].arrays):
+            raise Mismatch(f"client {client.id}'s model keeps buffers or moments from before the restart")
     source = "remade from their data" if with_data else "as stored"
-    source += ", since noise cannot be drawn again" * clients[0].learning.traces.private
+    source += ", since noise cannot be drawn again" * clients[0].traces.private
     return (
         f"The sums of {len(clients)} stayers, {source}, match the receipt bit for bit, and their total gives the"
         " model that all hold, to the last digits."
     )
 
 
+def _keeps_history(replayed: Client, stored: Arrays) -> bool:
+    """Whether a checkpoint holds anything of training, the weights aside, that the replay has not led to."""
+    state = replayed.state
+    prefixes = tuple(
+        prefix for each in state.components if each.origin is Origin.ALL_CLIENTS for prefix in each.prefixes
+    )
+    expected = state.arrays(Origin.ALL_CLIENTS)
+    names = (name for name in stored if name.startswith(prefixes) and name != "weights")
+    return any(not np.array_equal(stored[name], expected.get(name, [])) for name in names)
+
+
 def _compare_traces(client: Client, attempt: Attempt, receipt: Receipt, with_data: bool) -> None:
-    account, number = client.accounts[receipt.id], client.id
-    gathered = [phase.gather for phase in attempt.job.phases if phase.gather][-1:]
-    changed = gathered if account.sketch_sha256 != receipt.sketches.get(number) else []
-    changed += [name for name, sha in account.sums_sha256.items() if sha != receipt.sums.get(number, {}).get(name)]
+    """The traces that the client put into the replay must be those that the receipt lists."""
+    number, digest_of = client.id, trace_digest_in(receipt)
+    stored = [phase for phase in attempt.job.phases if not phase.offer]
+    listed = {phase.sum: receipt.sums.get(number, {}).get(phase.sum) for phase in stored if phase.sum}
+    listed |= {
+        phase.gather: receipt.sketches.get(number) for phase in [p for p in stored if p.gather][-1:] if phase.gather
+    }
+    changed = [name for name, sha in listed.items() if sha != digest_of(client.traces.get(name))]
     if changed and with_data:
         raise Mismatch(f"client {number}'s {changed[0]} does not follow from its data")
     if changed:
@@ -264,5 +274,5 @@ def _compare_models(client: Client, receipt: Receipt) -> None:
 
 
 def _other_processor(client: Client, receipt: Receipt) -> str:
-    then, now = receipt.computed_on[client.id], describe_processor(client.learning.trainer.device)
+    then, now = receipt.computed_on[client.id], describe_processor(client.state.device)
     return "".join(f"; {key} was {then[key]} and is {now.get(key)}" for key in then if then[key] != now.get(key))

@@ -11,13 +11,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from mpiunlearn.common.arrays import Snapshots, trace_digest
+from mpiunlearn.common.arrays import Snapshots, digest_of
 from mpiunlearn.common.errors import InputError, RunError
 from mpiunlearn.protocol.ledger import Ledger, Notice
 from mpiunlearn.protocol.membership import Cached, Memory
 from mpiunlearn.store import hdf5, packs
 from mpiunlearn.store.folder import RunFolder, publish
-from mpiunlearn.store.migrations.checkpoints import migrated_learning
+from mpiunlearn.store.migrations.checkpoints import migrated_entry
 from mpiunlearn.store.records import CheckpointFacts
 
 MILESTONE = "milestone"
@@ -89,7 +89,7 @@ def write_pack(folder: RunFolder, tick: int, rank: int, saved: Mapping[int, Chec
     def digest_once(arrays: hdf5.Arrays) -> str:
         """Under FedAvg, most clients store the very same arrays."""
         if (key := tuple(id(arrays[name]) for name in sorted(arrays))) not in digests:
-            digests[key] = trace_digest(arrays)
+            digests[key] = digest_of(arrays)
         return digests[key]
 
     entries = {client: _entry(checkpoint, digest_once) for client, checkpoint in saved.items()}
@@ -97,7 +97,7 @@ def write_pack(folder: RunFolder, tick: int, rank: int, saved: Mapping[int, Chec
         packs.write(directory(folder, tick) / f"rank-{rank:04}.h5", entries, folder.stamp(tick=tick))
 
 
-def _entry(checkpoint: Checkpoint, digest: Callable[[hdf5.Arrays], str] = trace_digest) -> packs.Entry:
+def _entry(checkpoint: Checkpoint, digest: Callable[[hdf5.Arrays], str] = digest_of) -> packs.Entry:
     memory = checkpoint.memory
     blobs = {f"notices/{index}": notice.payload for index, notice in enumerate(memory.notices)}
     blobs |= {f"cache/{neighbour}": cached.payload for neighbour, cached in memory.cache.items()}
@@ -110,12 +110,13 @@ def _entry(checkpoint: Checkpoint, digest: Callable[[hdf5.Arrays], str] = trace_
     }
     arrays = checkpoint.arrays | {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items() if blob}
     facts = msgspec.structs.replace(checkpoint.facts, holders=()).plain() | {"holders": checkpoint.facts.holders}
-    return arrays, facts | {"tick": memory.tick, "protocol": protocol, "sha256": digest(arrays)}
+    return arrays, facts | {"tick": memory.tick, "protocol": protocol, "digest": digest(arrays)}
 
 
 def read_entry(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) -> packs.Entry:
     path = path_of(folder, tick, client)
-    return packs.read(path, client, with_arrays) if path.name.startswith("rank") else hdf5.read(path, with_arrays)
+    entry = packs.read(path, client, with_arrays) if path.name.startswith("rank") else hdf5.read(path, with_arrays)
+    return migrated_entry(*entry)
 
 
 def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) -> Checkpoint:
@@ -136,7 +137,6 @@ def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) ->
         protocol["progress"],
         protocol["idle"],
     )
-    facts["worker"] = migrated_learning(facts["worker"])
     parsed = CheckpointFacts.parse(facts | {"holders": ()}, directory(folder, tick))
     parsed.holders = tuple(facts["holders"])
     return Checkpoint(arrays, parsed, memory)
@@ -171,8 +171,7 @@ def rewrite(folder: RunFolder, tick: int, change: Callable[[int, Checkpoint], Ch
 def check_unchanged(folder: RunFolder, tick: int, client: int) -> None:
     """Raise InputError if a client's arrays are not those that were written."""
     arrays, attributes = read_entry(folder, tick, client)
-    # The first release stored no digest.
-    if "sha256" in attributes and attributes["sha256"] != trace_digest(arrays):
+    if attributes["digest"] != digest_of(arrays):
         raise InputError(f"{path_of(folder, tick, client).resolve()} has been changed since it was written")
 
 

@@ -7,7 +7,6 @@ from functools import partial
 import networkx as nx
 import torch
 
-from mpiunlearn.common.arrays import under
 from mpiunlearn.common.documents import flattened, overridden
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.description import Description
@@ -15,15 +14,15 @@ from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.settings import PLACEHOLDER
 from mpiunlearn.experiment.config import load_config, path_keys
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.learner import Learner
+from mpiunlearn.learning.device import CPU
+from mpiunlearn.learning.executors.plain import Executor
+from mpiunlearn.learning.state import ClientState
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import read_receipts
 from mpiunlearn.store.records import LearningFacts
 from mpiunlearn.store.requests import event_on_record
 from mpiunlearn.store.status import read_status
-
-CPU = torch.device("cpu")
 
 
 def stored_experiment(folder: RunFolder, initial_weights: bool = True) -> Experiment:
@@ -73,19 +72,17 @@ def last_tick(folder: RunFolder) -> int:
     return tick
 
 
-def stored_learner(
+def stored_client(
     experiment: Experiment, folder: RunFolder, tick: int, clients: list[int], device: torch.device = CPU
-) -> Learner:
-    """A client's predictor at a checkpoint or, for several clients, their average model."""
+) -> ClientState:
+    """A client's state at a checkpoint or, for several clients, their average model."""
     present = checkpoints.clients_at(folder, tick)
     if not clients or not set(clients) <= set(present):
         raise InputError(f"the checkpoint of tick {tick} has models of these clients only: {present}")
-    trainer = experiment.client(clients[0], device, encoding=stored_encoding(experiment, folder, tick))
-    learner = experiment.policy.method.new_learner(trainer)
-    total = torch.zeros(len(learner.client.network.weights), dtype=torch.float64)
+    state = experiment.client(clients[0], Executor(device), encoding=stored_encoding(experiment, folder, tick))
+    total = torch.zeros(len(state.network.weights), dtype=torch.float64)
     for client in clients:
         arrays = checkpoints.read(folder, tick, client).arrays
         total += torch.from_numpy(arrays["weights"])
-    learner.client.load(arrays | {"weights": (total / len(clients)).float().numpy()})
-    learner.load(under("learner", arrays))
-    return learner
+    state.load(arrays | {"weights": (total / len(clients)).float().numpy()})
+    return state

@@ -109,7 +109,7 @@ class Task:
         return [Cell(self.setting, self.seed, label, out / self.path(label)) for label in self.branches]
 
     def shares_training(self, label: str) -> bool:
-        """A method with its own learner trains differently from the first round on."""
+        """A method with its own algorithm trains differently from the first round on."""
         return Policy(self.branches[label].unlearning, 1).training is None
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.settings import Settings
-from mpiunlearn.learning.trainer import Trainer
-from mpiunlearn.learning.training import LocalStep
+from mpiunlearn.learning.state import ClientState
+from mpiunlearn.learning.steps import LocalStep
 
 
 class Trace:
@@ -31,9 +31,9 @@ class Trace:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
-    def __init__(self, client: Trainer, options: Any) -> None:
+    def __init__(self, client: ClientState, options: Any) -> None:
         self.client = client
-        """The `Trainer` whose trace this is."""
+        """The `ClientState` whose trace this is."""
         self.options = options
         """The config's values for `Options`."""
         self.tensors: dict[str, Tensor] = {}

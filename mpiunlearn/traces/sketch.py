@@ -20,7 +20,7 @@ from mpiunlearn.learning.condense.distribution_matching import (
     matching_gradient_in_pieces,
     random_embedding,
 )
-from mpiunlearn.learning.network import SGD
+from mpiunlearn.learning.optimisers import SGD
 from mpiunlearn.learning.samples import Samples, to_device
 from mpiunlearn.traces.base import Trace
 
@@ -55,7 +55,7 @@ class Sketch(Trace):
     options: SketchSettings
 
     def objection(self) -> str | None:
-        return NO_TOKENS.format("sketches") if self.client.input_kind == "tokens" else None
+        return NO_TOKENS.format("sketches") if self.client.task.input_kind == "tokens" else None
 
     def prepare(self) -> None:
         data, rng = self.client.data, self.client.rng("sketch")
@@ -94,8 +94,8 @@ class Sketch(Trace):
         boost = to_device(np.repeat(sizes, sizes).astype(np.float32), x.device).view(-1, *[1] * (x.dim() - 1))
 
         def step() -> None:
-            embed = random_embedding(x, settings.width, client.model.fused, rng)
-            transform = draw_siamese(x, client.flip, rng) if settings.augment else unchanged
+            embed = random_embedding(x, settings.width, client.task.model.fused, rng)
+            transform = draw_siamese(x, client.task.flip, rng) if settings.augment else unchanged
             counts = (max(FEWEST_REAL, REAL_PER_SYNTHETIC * size) for size in sizes)
             real = [part.draw(count, rng) for part, count in zip(classes, counts, strict=True)]
             client.network.samples_processed += len(x) + sum(map(len, real))

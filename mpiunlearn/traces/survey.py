@@ -13,7 +13,7 @@ class Survey(Trace):
     history_free = True
 
     def prepare(self) -> None:
-        text = self.client.source.survey(self.client.id).model_dump_json()
+        text = self.client.rows.survey(self.client.id).model_dump_json()
         self.tensors = {str(self.client.id): torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 
     def on_rescale(self) -> None:

@@ -15,7 +15,7 @@ from mpiunlearn.learning.augment import Transform, draw_siamese, unchanged
 from mpiunlearn.learning.condense import NO_TOKENS, distribution_matching, gradient_matching
 from mpiunlearn.learning.condense.centroids import cluster
 from mpiunlearn.learning.samples import Samples, to_device
-from mpiunlearn.learning.training import ClassGradient, LocalStep
+from mpiunlearn.learning.steps import ClassGradient, LocalStep
 from mpiunlearn.traces.base import Trace
 
 EMBEDDING_WIDTH = 32
@@ -50,7 +50,7 @@ class Synthetic(Trace):
 
     def objection(self) -> str | None:
         client = self.client
-        if client.input_kind == "tokens":
+        if client.task.input_kind == "tokens":
             return NO_TOKENS.format("synthetic sets")
         if self.options.distiller == "gradient":
             made_up = Samples(client.example, np.zeros(len(client.example), np.int64))
@@ -90,7 +90,7 @@ class Synthetic(Trace):
 
     def on_step(self, round: int, step: LocalStep) -> None:
         client, settings = self.client, self.options
-        count = round * client.train.steps_for(len(client.data)) + step.index
+        count = round * client.task.train.steps_for(len(client.data)) + step.index
         if count % settings.every:
             return
         if not self.tensors:
@@ -98,12 +98,12 @@ class Synthetic(Trace):
         x, labels = self.tensors["x"], self.tensors["y"].numpy()
         rng = client.rng("distil", count)
         gradient = torch.zeros_like(x)
-        reusable = {real.label: real for real in step.by_class if client.train.augment == settings.augment}
+        reusable = {real.label: real for real in step.by_class if client.task.train.augment == settings.augment}
         for label, real in step.batch.by_class():
             if settings.start != "real" and self._would_be_copied(label):
                 continue
             rows = slice(*np.searchsorted(labels, [label, label + 1]))
-            transform = draw_siamese(x, client.flip, rng) if settings.augment else unchanged
+            transform = draw_siamese(x, client.task.flip, rng) if settings.augment else unchanged
             if settings.distiller == "distribution":
                 gradient[rows] = self._match_distribution(real.x, x[rows], transform, rng)
             else:
@@ -117,7 +117,7 @@ class Synthetic(Trace):
 
     def _match_distribution(self, real: Tensor, x: Tensor, transform: Transform, rng: np.random.Generator) -> Tensor:
         self.client.network.samples_processed += len(real) + len(x)
-        embed = distribution_matching.random_embedding(x, EMBEDDING_WIDTH, self.client.model.fused, rng)
+        embed = distribution_matching.random_embedding(x, EMBEDDING_WIDTH, self.client.task.model.fused, rng)
         return distribution_matching.matching_gradient(lambda batch: embed(transform(batch)), [real], x, [len(x)])
 
     def for_others(self, classes: list[int]) -> Arrays:

@@ -20,8 +20,9 @@ from mpiunlearn.common.errors import InputError, RunError
 from mpiunlearn.common.privacy import noise
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.common.settings import Settings
+from mpiunlearn.learning.last_layer import LastLayer
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.trainer import Trainer
+from mpiunlearn.learning.state import ClientState
 from mpiunlearn.traces.base import Trace
 
 LENGTH = 2**15
@@ -50,8 +51,8 @@ class Frame:
     radius: float
 
     @classmethod
-    def of(cls, client: Trainer) -> Self:
-        features = client.features(_probes(client)).double()
+    def of(cls, client: ClientState, layer: LastLayer) -> Self:
+        features = layer.features(_probes(client)).double()
         origin = float(features.mean())
         radius = float((features - origin).norm(dim=1).mean())
         return cls(origin, radius if radius > 1e-6 * abs(origin) else abs(origin) or 1.0)
@@ -66,14 +67,14 @@ class Frame:
         return cls(origin * math.exp(log_radius), math.exp(log_radius))
 
 
-def _probes(client: Trainer) -> Samples:
-    if client.kind == "text":
+def _probes(client: ClientState) -> Samples:
+    if client.task.encoding.kind == "text":
         x = np.array(WORDS, object)
-    elif client.kind == "tokens":
-        x = np.ones((1, *client.shape), np.int64)
+    elif client.task.encoding.kind == "tokens":
+        x = np.ones((1, *client.task.shape), np.int64)
     else:
-        x = generator(0, EVERYONE, "probes").standard_normal((PROBES, *client.shape), np.float32)
-    return client.samples({"x": x, "y": np.zeros(len(x))})
+        x = generator(0, EVERYONE, "probes").standard_normal((PROBES, *client.task.shape), np.float32)
+    return client.samples({"x": x, "y": np.zeros(len(x), np.int64)})
 
 
 def rows_of(features: Tensor, frame: Frame, length: float) -> Tensor:
@@ -98,19 +99,20 @@ class Tally(Trace):
 
     def objection(self) -> str | None:
         try:
-            _ = self.client.head_places
+            size = LastLayer(self.client).inputs
         except InputError as error:
             return f"solves the model's last linear layer ({error})"
-        if (size := self.client.head.in_features) > MOST_FEATURES:
+        if size > MOST_FEATURES:
             return f"takes {MOST_FEATURES:,} features at most, and {size:,} enter the model's last layer"
         return None
 
     def prepare(self) -> None:
-        client, frame, size = self.client, Frame.of(self.client), self.client.head.in_features
+        client, layer = self.client, LastLayer(self.client)
+        frame, size = Frame.of(client, layer), layer.inputs
         small = client.classes * 4 * size * (size + 1) <= BY_CLASS_BYTES
         apart = small if self.options.by_class is None else self.options.by_class
         sums, grams = np.zeros((client.classes, size + 1), np.int64), dict[str, np.ndarray]()
-        for rows, labels in self._rows(frame):
+        for rows, labels in self._rows(layer, frame):
             weights = torch.nn.functional.one_hot(torch.from_numpy(labels), client.classes) * rows[:, -1:]
             sums += (weights.T @ rows).numpy().astype(np.int64)
             parts = {str(c): rows[labels == c, :-1] for c in np.unique(labels)} if apart else {"all": rows[:, :-1]}
@@ -118,15 +120,15 @@ class Tally(Trace):
         facts = {"frame": frame.encoded(), "clients": np.ones(1, np.int64), "variance": np.zeros(1, np.int64)}
         self.load(facts | {"sums": sums[:, :-1].copy(), "counts": sums[:, -1].copy()} | nest("grams", grams))
 
-    def _rows(self, frame: Frame) -> Iterator[tuple[Tensor, np.ndarray]]:
+    def _rows(self, layer: LastLayer, frame: Frame) -> Iterator[tuple[Tensor, np.ndarray]]:
         client, data = self.client, self.client.data
-        flips = self.options.flips and client.flip and client.input_kind == "images"
+        flips = self.options.flips and client.task.flip and client.task.input_kind == "images"
         for start in range(0, len(data), ROWS_AT_ONCE):
             part = data[np.arange(start, min(start + ROWS_AT_ONCE, len(data)))]
             copies = [part]
             copies += [Samples(torch.cat([x.flip(-1) for x in part.pieces()]), part.labels)] if flips else []
             for copy in copies:
-                features = client.features(copy)
+                features = layer.features(copy)
                 if not features.isfinite().all():
                     raise RunError(f"the model gives features that are not finite for a sample of client {client.id}")
                 client.network.samples_processed += len(copy)

@@ -41,7 +41,7 @@ def test_fedavg_sends_two_frames_a_client_and_only_participants_send_weights(run
 
     def tapped(host, sender, receiver, message):
         if isinstance(message.body, Frame) and message.body.tick == 0:
-            frames.append((sender, bool(len(message.body.weights))))
+            frames.append((sender, bool(len(message.body.tensors))))
         deliver(host, sender, receiver, message)
 
     monkeypatch.setattr(LocalHost, "deliver", tapped)

@@ -5,16 +5,14 @@ import numpy as np
 import pytest
 import torch
 from support import ENVIRONMENT, command, finish, leave, spawn, stored
+from tiny_models import client_for, take_steps
 
 import mpiunlearn
 from mpiunlearn.launch.launchers import is_rank
 from mpiunlearn.launch.rank import threads_for
-from mpiunlearn.learning import processor
-from mpiunlearn.learning.models.building import ModelSettings, build_module
-from mpiunlearn.learning.network import Network
-from mpiunlearn.learning.processor import choose_device
+from mpiunlearn.learning import device as processor
+from mpiunlearn.learning.device import choose_device
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.training import TrainSettings, alone, local_descent
 from mpiunlearn.methods.registry import BUILT_IN
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -160,13 +158,12 @@ def test_each_method_runs_on_a_gpu(run, method):
 @pytest.mark.gpu
 @needs_gpu
 def test_local_steps_never_wait_for_the_gpu():
-    network = Network(build_module(ModelSettings(width=8), (3, 8, 8), 3, 0), torch.device("cuda", 0))
+    client = client_for({"x": np.zeros((1, 3, 8, 8))}, {"width": 8}, device="cuda:0", batch_size=16, by_class=True)
+    network = client.network
     data, before = Samples(torch.rand(64, 3, 8, 8, device="cuda"), np.arange(64) % 3), network.array()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        alone(
-            local_descent(network, data, TrainSettings(batch_size=16, by_class=True), False, np.random.default_rng(0))
-        )
+        take_steps(client, data, 0, np.random.default_rng(0))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not np.array_equal(network.array(), before)

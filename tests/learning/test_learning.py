@@ -7,17 +7,19 @@ import pytest
 import textbook
 import torch
 from support import ENVIRONMENT, stored
-from tiny_models import trainer_for
+from tiny_models import client_for, take_steps
 
-from mpiunlearn.learning import augment, mixing
+from mpiunlearn.learning import augment
+from mpiunlearn.learning.algorithms.base import Inbox
+from mpiunlearn.learning.algorithms.dpsgd import DPSGD
+from mpiunlearn.learning.algorithms.fedavg import FedAvg
 from mpiunlearn.learning.condense import distribution_matching, gradient_matching
 from mpiunlearn.learning.models import fused
 from mpiunlearn.learning.models.building import ModelSettings, build_module
 from mpiunlearn.learning.models.compiler import kernels
-from mpiunlearn.learning.network import SGD, Network
+from mpiunlearn.learning.network import Network
+from mpiunlearn.learning.optimisers import SGD
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.trainer import Trainer
-from mpiunlearn.learning.training import TrainSettings
 from mpiunlearn.traces.sketch import Sketch, SketchSettings, sketch_sizes
 from mpiunlearn.traces.synthetic import Synthetic, SyntheticSettings
 
@@ -25,11 +27,8 @@ CPU = torch.device("cpu")
 
 
 def client_with(digits, count=48, **train):
-    class Source:
-        def shard(self, client):
-            return {"x": digits["x_train"][:count, None] / np.float32(100), "y": digits["y_train"][:count] % 3}
-
-    return Trainer(0, 0, CPU, ModelSettings(width=8), TrainSettings(**train), (1, 8, 8), 3, False, Source())
+    arrays = {"x": digits["x_train"][:count, None] / np.float32(100), "y": digits["y_train"][:count] % 3}
+    return client_for(arrays, {"width": 8}, **train)
 
 
 @pytest.mark.parametrize(("shape", "count"), [((1, 28, 28), 317_706), ((3, 32, 32), 320_010)])
@@ -96,7 +95,7 @@ def test_a_train_and_distil_round_matches_the_textbook(digits, augmented, by_cla
     synthetic = pixels, trace.tensors["y"], torch.optim.SGD([pixels], 0.1, momentum=0.5)
     transforms = (lambda: augment.draw_siamese(data.x, False, rng)) if augmented else (lambda: augment.unchanged)
     textbook.local_round(model, data.x, data.y, rng.permutation(48).tolist(), 24, 0.05, synthetic, transforms)
-    client.local_steps(data, 0, np.random.default_rng(1), lambda step: trace.on_step(0, step))
+    take_steps(client, data, 0, np.random.default_rng(1), lambda step: trace.on_step(0, step))
     torch.testing.assert_close(dict(client.network.module.state_dict()), dict(model.state_dict()), atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(trace.tensors["x"], pixels.detach(), atol=5e-3, rtol=1e-2)
     assert (pixels - start).abs().max() > 0.1
@@ -132,9 +131,13 @@ def test_plain_features_are_not_augmented():
     assert augment.jitter(x, 1.0, True, rng) is x
 
 
-def test_mixing_rows_by_hand():
-    assert mixing.metropolis(0, {0: 2, 1: 1, 2: 4}) == pytest.approx({0: 7 / 15, 1: 1 / 3, 2: 1 / 5})
-    assert mixing.fedavg({0: 30, 1: 10, 2: 0}) == {0: 0.75, 1: 0.25, 2: 0}
+@pytest.mark.parametrize(("algorithm", "shares"), [(DPSGD(), [7 / 15, 1 / 3, 1 / 5]), (FedAvg(), [0.75, 0.25, 0])])
+def test_mixing_by_hand(algorithm, shares):
+    client, models = client_for({"x": np.zeros((1, 1))}, {"name": "linear"}, "features", 2), torch.eye(4)
+    client.network.load(models[0])
+    messages = {sender: {"weights": models[sender]} for sender in (1, 2)}
+    own, _ = algorithm.combine(client, Inbox(messages, {0: 2, 1: 1, 2: 4}, {0: 30, 1: 10, 2: 0}, members=3))
+    assert (own, *client.network.weights.tolist()) == pytest.approx([shares[0], *shares, 0])
 
 
 def test_no_sketch_starts_as_a_raw_sample_and_small_classes_are_left_out(digits):
@@ -153,12 +156,12 @@ def test_no_synthetic_sample_is_a_near_copy_however_few_a_class_has(digits, dist
     rows = np.concatenate([*rows, *[rows[-1]] * 7])  # the last class is one sample, oversampled
 
     def distances(**settings):
-        client = trainer_for({"x": x[rows], "y": y[rows]}, {"name": "mlp", "width": 16}, classes=6, batch_size=64)
+        client = client_for({"x": x[rows], "y": y[rows]}, {"name": "mlp", "width": 16}, classes=6, batch_size=64)
         trace = Synthetic(client, SyntheticSettings(every=1, augment=False, distiller=distiller, **settings))
         trace.prepare()
         start = trace.tensors["x"].clone()
         for round in range(40):
-            client.local_steps(client.data, round, client.rng("train", round), partial(trace.on_step, round))
+            take_steps(client, client.data, round, client.rng("train", round), partial(trace.on_step, round))
         assert trace.for_others([])["y"].tolist() == list(range(6))
         real = client.data.x.flatten(1)
         return [torch.cdist(each.flatten(1), real).min(1).values for each in (start, trace.tensors["x"])]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mpiunlearn.learning.measures import by_class
+from mpiunlearn.learning.tasks.classification import by_class
 
 pytestmark = pytest.mark.filterwarnings("error")
 

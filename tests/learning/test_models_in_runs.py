@@ -29,7 +29,7 @@ ADAMW = {"optimizer": "adamw", "lr": 0.02, "batch_size": 16, "clip": 1.0, "class
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("mpiunlearn.learning.public_features.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("mpiunlearn.learning.models.feature_cache.cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.fixture(scope="module")

@@ -3,24 +3,23 @@
 import numpy as np
 import pytest
 import torch
-from tiny_models import trainer_for
+from tiny_models import client_for, learnt, take_steps, task_for
 
 from mpiunlearn.experiment.config import load_config
-from mpiunlearn.learning.adamw import AdamW
+from mpiunlearn.learning.optimisers import AdamW
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.training import TrainSettings, loss_for
 
 POINTS = {"x": np.random.default_rng(0).normal(size=(24, 5)).astype(np.float32), "y": np.arange(24) % 3}
 
 
 def client_with(name="tiny_models:counting", **train):
-    return trainer_for(POINTS, {"name": name}, "features", **{"batch_size": 8} | train)
+    return client_for(POINTS, {"name": name}, "features", **{"batch_size": 8} | train)
 
 
 def train(client, *rounds):
     for round in rounds:
-        client.local_steps(client.data, round, client.rng("train", round))
-    return client.state()
+        take_steps(client, client.data, round, client.rng("train", round))
+    return learnt(client)
 
 
 def test_adamw_is_pytorchs():
@@ -63,18 +62,18 @@ def test_a_clipped_step_has_the_length_of_the_limit():
 )
 def test_losses_by_hand(settings, expected):
     data = Samples(torch.tensor([[0.0, 0, 0]] * 3 + [[2, 0, 0]]), np.array([0, 0, 0, 1]))
-    assert float(loss_for(TrainSettings(**settings), data, 3)(data.x, data.y)) == pytest.approx(expected)
+    assert float(task_for((3,), {}, **settings).loss(data)(data.x, data.y)) == pytest.approx(expected)
 
 
 def test_the_state_holds_moments_and_counters_and_a_restart_leaves_neither():
     client, other = client_with(optimizer="adamw"), client_with(optimizer="adamw")
-    initial, halfway, end = client.state(), train(client, 0), train(client, 1)
+    initial, halfway, end = learnt(client), train(client, 0), train(client, 1)
     assert halfway["module/2.num_batches_tracked"] == halfway["optimiser/steps"] == 3
     other.load(halfway)
     np.testing.assert_equal(train(other, 1), end)
     held = client.network.parameters
     client.restart()
-    np.testing.assert_equal(client.state(), initial)
+    np.testing.assert_equal(learnt(client), initial)
     np.testing.assert_equal(train(client, 0, 1), end)
     assert torch.equal(held, client.network.parameters)
     client.load({"weights": initial["weights"]})

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file, save_model
-from tiny_models import Habits, layers, tied, trainer_for
+from tiny_models import Habits, client_for, layers, take_steps, tied
 
 from mpiunlearn import InputError
+from mpiunlearn.learning.last_layer import LastLayer
 from mpiunlearn.learning.samples import Samples
 
 
@@ -16,9 +17,9 @@ def images(digits):
 
 
 def trained(arrays, rounds=2, classes=3, **model):
-    client = trainer_for(arrays, model, classes=classes, lr=0.3, batch_size=8)
+    client = client_for(arrays, model, classes=classes, lr=0.3, batch_size=8)
     for round in range(rounds):
-        client.local_steps(client.data, round, client.rng("train", round))
+        take_steps(client, client.data, round, client.rng("train", round))
         client.network.logits(client.data.x)
     return client
 
@@ -51,10 +52,12 @@ def test_one_logit_makes_a_binary_classifier(images):
 )
 def test_features_and_the_heads_place_give_the_logits(images, model):
     client = trained(images, **model)
-    features, (weight, bias), flat = client.features(client.data), client.head_places, client.network.weights
+    layer = LastLayer(client)
+    weight, bias = layer.weight_place, layer.bias_place
+    features, flat = layer.features(client.data), client.network.weights
     logits = features @ flat[weight].view(3, -1).T + flat[bias]
     torch.testing.assert_close(logits, client.whole_model()(torch.tensor(images["x"])).detach())
-    assert torch.equal(client.features(client.data[np.array([7, 3])]), features[[7, 3]])
+    assert torch.equal(layer.features(client.data[np.array([7, 3])]), features[[7, 3]])
 
 
 @pytest.mark.parametrize(
@@ -82,7 +85,7 @@ def test_public_features_are_computed_once_among_processes(images, tmp_path, mon
     assert not list(tmp_path.iterdir())
     assert torch.equal(client.samples(images, public=True).x, private.x)
     max(tmp_path.rglob("*.npy"), key=lambda file: file.stat().st_size).write_bytes(b"")
-    client.body._features.clear()
+    client.task.body._features.clear()
     before = Habits.passes
     assert torch.equal(client.samples(images, public=True).x, private.x)
     assert Habits.passes - before == 1 + 16
@@ -108,9 +111,9 @@ def test_lazy_images_train_as_those_in_memory(images):
             Lazy.largest = max(Lazy.largest, len(rows))
             return images["x"][rows]
 
-    clients = [trainer_for(images | {"x": x}, {"width": 4}, batch_size=8) for x in (images["x"], Lazy())]
+    clients = [client_for(images | {"x": x}, {"width": 4}, batch_size=8) for x in (images["x"], Lazy())]
     for client in clients:
-        client.local_steps(Samples.join([client.data, client.data[images["y"] == 1]]), 0, client.rng("train"))
+        take_steps(client, Samples.join([client.data, client.data[images["y"] == 1]]), 0, client.rng("train"))
     assert torch.equal(*(client.network.weights for client in clients))
     assert Lazy.largest == 8
 

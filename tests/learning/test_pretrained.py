@@ -7,12 +7,13 @@ import pytest
 import torch
 from PIL import Image
 from support import command
-from tiny_models import IMAGE_FAMILIES, sentences, trainer_for
+from tiny_models import IMAGE_FAMILIES, client_for, learnt, sentences, take_steps
 
 from mpiunlearn import InputError
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.experiment.pinning import pinned
+from mpiunlearn.learning.last_layer import LastLayer
 from mpiunlearn.store.migrations.manifest import upgraded_model
 
 TEXTS = sentences(12)
@@ -24,18 +25,18 @@ PICTURES = {"x": np.random.default_rng(0).random((6, 3, 8, 8), np.float32), "y":
 def test_each_kind_of_model_learns_and_is_whole_afterwards(pretrained, name, trainable):
     arrays, kind = (PICTURES, "images") if name in ("vit", "timm") else (TEXTS, "text")
     model = {"pretrained": pretrained(name), "trainable": trainable}
-    client = trainer_for(arrays, model, kind, optimizer="adamw", lr=0.003)
-    assert client.on_features == (trainable == "head")
-    initial, data = client.state(), client.data
+    client = client_for(arrays, model, kind, optimizer="adamw", lr=0.003)
+    assert client.task.on_features == (trainable == "head")
+    initial, data = learnt(client), client.data
     start = client.network.gradient(data.x, data.y, training=False)[0]
     torch.manual_seed(0)
     for round in range(4):
-        client.local_steps(data, round, client.rng("train", round))
+        take_steps(client, data, round, client.rng("train", round))
     assert client.network.gradient(data.x, data.y, training=False)[0] < start
     raw = list(arrays["x"]) if kind == "text" else torch.tensor(arrays["x"])
     torch.testing.assert_close(client.whole_model()(raw).detach(), client.network.logits(data.x), atol=1e-4, rtol=1e-4)
     client.restart()
-    np.testing.assert_equal(client.state(), initial)
+    np.testing.assert_equal(learnt(client), initial)
 
 
 def test_a_sentence_model_keeps_its_pooling_and_no_text_affects_another(pretrained):
@@ -44,9 +45,9 @@ def test_a_sentence_model_keeps_its_pooling_and_no_text_affects_another(pretrain
     folder = pretrained("sentence")
     tokens = AutoTokenizer.from_pretrained(folder)(TEXTS["x"][3], return_tensors="pt")
     mean = AutoModel.from_pretrained(folder)(**tokens).last_hidden_state[0].mean(0).detach()
-    client = trainer_for(TEXTS, {"pretrained": folder, "trainable": "head"}, "text")
+    client = client_for(TEXTS, {"pretrained": folder, "trainable": "head"}, "text")
     torch.testing.assert_close(client.data.x[3], mean / mean.norm())
-    client.body._features.clear()
+    client.task.body._features.clear()
     assert torch.equal(client.samples({"x": ["plum " * 99, TEXTS["x"][3], ""], "y": [0] * 3}).x[1], client.data.x[3])
 
 
@@ -54,7 +55,7 @@ def test_a_sentence_model_keeps_its_pooling_and_no_text_affects_another(pretrain
 def test_images_are_prepared_as_the_models_own_processor_does(pretrained, name):
     from transformers import AutoImageProcessor
 
-    client, seen = trainer_for(PICTURES, {"pretrained": pretrained(name)}), []
+    client, seen = client_for(PICTURES, {"pretrained": pretrained(name)}), []
     module, pixels = client.whole_model(), (PICTURES["x"][0] * 255).astype(np.uint8)
     module.model.register_forward_pre_hook(lambda _, __, named: seen.append(named["pixel_values"]), with_kwargs=True)
     module(torch.tensor(pixels[None] / np.float32(255)))
@@ -90,7 +91,7 @@ def test_a_saved_folder_prepares_images_as_training_did(pretrained, tmp_path, na
 
     image = ramps("L" if name == "grey" else "RGB")
     arrays = PICTURES | {"x": PICTURES["x"][:, : len(image.getbands())]}
-    module = trainer_for(arrays, {"pretrained": pretrained(name), "image_size": image_size}).whole_model()
+    module = client_for(arrays, {"pretrained": pretrained(name), "image_size": image_size}).whole_model()
     module.save(tmp_path, ["a", "b", "c"])
     pixels, logits = pixels_that_enter(module, image)
     theirs = AutoImageProcessor.from_pretrained(tmp_path)(image, return_tensors="pt")["pixel_values"]
@@ -105,7 +106,7 @@ def test_colours_reach_a_model_as_its_own_processor_gives_them(pretrained, name)
 
     image = Image.new("RGB", (40, 40), (200, 90, 20)).convert("L" if name == "grey" else "RGB")
     arrays = PICTURES | {"x": PICTURES["x"][:, : len(image.getbands())]}
-    pixels, _ = pixels_that_enter(trainer_for(arrays, {"pretrained": pretrained(name)}).whole_model(), image)
+    pixels, _ = pixels_that_enter(client_for(arrays, {"pretrained": pretrained(name)}).whole_model(), image)
     own = AutoImageProcessor.from_pretrained(pretrained(name))(image, return_tensors="pt")["pixel_values"]
     torch.testing.assert_close(pixels, own, atol=1e-4, rtol=1e-4)
 
@@ -115,7 +116,7 @@ def test_a_run_that_began_with_plain_colours_keeps_them(pretrained):
     earlier = pinned(config, None).plain()
     del earlier["model"]["colours"]
     model = pinned(config, earlier | {"model": upgraded_model(earlier["model"])}).plain()["model"]
-    pixels, _ = pixels_that_enter(trainer_for(PICTURES, model).whole_model(), Image.new("RGB", (40, 40), (255, 51, 0)))
+    pixels, _ = pixels_that_enter(client_for(PICTURES, model).whole_model(), Image.new("RGB", (40, 40), (255, 51, 0)))
     assert pixels[0, :, 0, 0].tolist() == pytest.approx([1, 0.2, 0], abs=1e-5)
 
 
@@ -123,8 +124,11 @@ def test_the_head_is_fresh_even_if_its_size_fits_and_the_image_size_can_change(p
     from safetensors.torch import load_file
 
     model = {"pretrained": pretrained("vit"), "trainable": "head", "image_size": 8}
-    client = trainer_for(PICTURES, model, classes=10)
-    assert not torch.equal(client.head.weight, load_file(f"{pretrained('vit')}/model.safetensors")["classifier.weight"])
+    client = client_for(PICTURES, model, classes=10)
+    assert not torch.equal(
+        client.network.weights[LastLayer(client).weight_place].view(10, -1),
+        load_file(f"{pretrained('vit')}/model.safetensors")["classifier.weight"],
+    )
     assert client.data.x.shape == (6, 16)
 
 
@@ -141,7 +145,7 @@ def test_the_head_is_fresh_even_if_its_size_fits_and_the_image_size_can_change(p
 )
 def test_what_cannot_be_built_is_refused(pretrained, name, changes, words):
     with pytest.raises(InputError, match=words):
-        trainer_for(TEXTS, {"pretrained": pretrained(name)} | changes, "text").state()
+        client_for(TEXTS, {"pretrained": pretrained(name)} | changes, "text")
 
 
 def test_oblong_files_are_cropped_as_the_models_own_processor_does(pretrained, tmp_path):
@@ -177,4 +181,4 @@ def test_a_fetched_model_is_found_offline_and_a_run_stays_with_its_revision(pret
     command("fetch", "tiny/bert")
     assert [pinned(config, run).model.revision[0] for run in (recorded.plain(), None)] == ["1", "2"]
     assert "model.safetensors" in asked[0] and "pytorch_model.bin" not in asked[0]
-    assert len(trainer_for(TEXTS, recorded.plain()["model"], "text").data) == 12
+    assert len(client_for(TEXTS, recorded.plain()["model"], "text").data) == 12

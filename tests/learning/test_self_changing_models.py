@@ -6,14 +6,15 @@ import torch
 from learning.self_changing import LIMIT, WAYS, Recurrent, constrained
 from safetensors.torch import load_file
 from support import command, cut_back, hashes, leave
-from tiny_models import trainer_for
+from tiny_models import client_for, learnt
 from torch import nn
 from torch.nn import functional as F
 
 from mpiunlearn.learning.augment import unchanged
 from mpiunlearn.learning.condense.gradient_matching import matching_gradient
-from mpiunlearn.learning.network import SGD, Network
-from mpiunlearn.learning.training import ClassGradient
+from mpiunlearn.learning.network import Network
+from mpiunlearn.learning.optimisers import SGD
+from mpiunlearn.learning.steps import ClassGradient
 
 CPU = torch.device("cpu")
 X, Y = torch.arange(48.0).sin().view(12, 4), torch.arange(12) % 3
@@ -44,9 +45,9 @@ def test_they_train_as_in_a_plain_loop_however_often_they_are_evaluated(way, chu
         for x, y in zip(X.split(chunk), Y.split(chunk), strict=True):
             (F.cross_entropy(plain(x), y) * chunk / len(X)).backward()
         theirs.step()
-        before = network.array(), network.leftovers.state()
+        before = network.array(), network.buffers.state()
         evaluate(network)
-        np.testing.assert_equal((network.array(), network.leftovers.state()), before)
+        np.testing.assert_equal((network.array(), network.buffers.state()), before)
     sent = dict(zip(dict(network.layout), network.split(network.weights), strict=True))
     torch.testing.assert_close(sent | {"2.count": network.module[2].count}, dict(plain.state_dict()))
 
@@ -60,8 +61,8 @@ def test_a_pass_from_outside_does_not_cut_the_module_off():
 
 
 def test_a_buffer_that_is_stored_beside_the_weights_counts():
-    client = trainer_for({"x": X.numpy(), "y": Y.numpy()}, {"name": CONSTRAINED}, "features")
-    client.load(client.state() | {"module/2.size": np.float32([3])})
+    client = client_for({"x": X.numpy(), "y": Y.numpy()}, {"name": CONSTRAINED}, "features")
+    client.load(learnt(client) | {"module/2.size": np.float32([3])})
     client.network.logits(X)
     assert client.network.module[2].size == client.network.weights[-1] == 3
 
@@ -73,7 +74,7 @@ def test_a_buffer_may_grow_and_a_parameter_may_not():
     network = Network(layer, CPU)
     network.logits(X)
     network.gradient(X, Y)
-    assert np.array_equal(network.leftovers.state()["seen"], X)
+    assert np.array_equal(network.buffers.state()["seen"], X)
     layer.register_forward_hook(lambda *_: setattr(layer.bias, "data", torch.zeros(5)))
     with pytest.raises(ValueError, match=r"Linear\.bias changes its size"):
         network.gradient(X, Y)

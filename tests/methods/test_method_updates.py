@@ -11,7 +11,7 @@ from mpiunlearn.common.seeds import generator
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.store.folder import RunFolder
-from mpiunlearn.store.stored import CPU, stored_experiment, stored_learner
+from mpiunlearn.store.stored import CPU, stored_client, stored_experiment
 
 LR, LEAVER, STAYERS = 0.5, 2, (0, 1)
 RNG = np.random.default_rng(3)
@@ -132,7 +132,7 @@ def test_pga(case, radius, threshold, steps):
     c = case("pga", rounds=2, lr=0.4, clip=0.2, radius=radius, threshold=threshold)
     own = c.matrix(range(3))[LEAVER, LEAVER]
     w = reference = (c.before[LEAVER] - own * c.local[LEAVER]) / (1 - own)
-    randoms = [c.experiment.client(0, CPU).fresh_network(draw).array() for draw in range(1, 11)]
+    randoms = [c.experiment.task(CPU).new_network(draw).array() for draw in range(1, 11)]
     radius = radius or np.sqrt(np.square(randoms - reference.ravel()).sum(1).mean() / 3)
     for _ in range(steps):
         w = reference + clip(w + 0.4 * clip(gradient(w, *c.data[LEAVER]), 0.2) - reference, radius)
@@ -246,5 +246,5 @@ def test_hdus(case):
     w1, b1, w2, b2, w3, b3 = np.split(stored(c.run, 0)["learner/own"], np.cumsum([8, 2, 4, 2, 6]))
     seed = ((X @ w1.reshape(2, 4).T + b1).clip(0) @ w2.reshape(2, 2).T + b2).clip(0) @ w3.reshape(3, 2).T + b3
     folder = RunFolder(c.run.path)
-    belief = stored_learner(stored_experiment(folder), folder, 3, [1]).logits(torch.tensor(X)).exp()
+    belief = stored_client(stored_experiment(folder), folder, 3, [1]).logits(torch.tensor(X)).exp()
     np.testing.assert_allclose(belief, 0.75 * softmax(X @ alone[1].T, axis=1) + 0.25 * softmax(seed, axis=1), atol=1e-5)

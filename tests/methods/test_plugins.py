@@ -8,7 +8,7 @@ from support import command, hashes, leave, stored
 from mpiunlearn.client.local_host import LocalHost
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.learner import Learner
+from mpiunlearn.learning.algorithms.dpsgd import DPSGD
 from mpiunlearn.methods import Method, Phase, Trace
 from mpiunlearn.protocol.messages import Parcel
 
@@ -54,8 +54,8 @@ class Idle(Method):
         return [Phase("nothing", 1)]
 
 
-class OwnLearner(Idle):
-    class learner(Learner):
+class OwnAlgorithm(Idle):
+    class algorithm(DPSGD):
         pass
 
 
@@ -84,7 +84,7 @@ class FromTheLeaver(Idle):
         return [Phase("back", 1, take_over, restart=True)]
 
 
-@pytest.mark.parametrize("method", ["Idle", "OwnLearner", "LateRestart", "FromTheLeaver"])
+@pytest.mark.parametrize("method", ["Idle", "OwnAlgorithm", "LateRestart", "FromTheLeaver"])
 def test_calling_oneself_exact_earns_no_exact_receipt(run, method):
     result = run({"unlearning.method": f"{__name__}:{method}"}, events=[leave(3, 1)])
     [receipt] = result.receipts

@@ -28,7 +28,7 @@ FORGET = {"round": 1, "action": "forget", "client": 1, "classes": [0]}
 
 
 def tally_of(base, x, y, **overrides):
-    client = Experiment(load_config(base, {"model.name": "linear"} | overrides)).client(0, torch.device("cpu"))
+    client = Experiment(load_config(base, {"model.name": "linear"} | overrides)).client(0)
     client.data = Samples(x, y)
     trace = Tally(client, TallySettings())
     trace.prepare()
@@ -90,7 +90,7 @@ def test_only_noisy_sums_and_the_model_travel(run, monkeypatch):
     sent, deliver = [], LocalHost.deliver
     monkeypatch.setattr(LocalHost, "deliver", lambda *args: sent.append((args[1], args[3].body)) or deliver(*args))
     result = run(PRIVATE | {"graph.kind": "complete", "mixing": "fedavg"}, events=[leave(1, 3)])
-    assert not any(body.samples or len(body.weights) or body.cache for _, body in sent if isinstance(body, Frame))
+    assert not any(body.samples or len(body.tensors) or body.cache for _, body in sent if isinstance(body, Frame))
     parcels = [
         (sender, unpack(body.payload)) for sender, body in sent if isinstance(body, Parcel) and body.absent is None
     ]
@@ -172,7 +172,7 @@ def test_a_site_tells_nothing_of_its_rows(run, tmp_path):
     ("changes", "said"),
     [
         ({"train.optimizer": "sgd"}, "send weights that have no noise"),
-        ({"unlearning.body": "rebuilt"}, "that has no noise"),
+        ({"unlearning.models.body": "rebuilt"}, "that has no noise"),
         ({"traces.record": ["sketch"]}, "makes a sketch"),
         ({"events": [{"round": 1, "action": "forget", "client": 1, "samples": [0]}]}, "shift all later positions"),
     ],

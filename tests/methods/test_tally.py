@@ -20,7 +20,8 @@ from mpiunlearn.client.local_host import LocalHost
 from mpiunlearn.common.arrays import add_into, digest
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.trainer import Trainer
+from mpiunlearn.learning.last_layer import LastLayer
+from mpiunlearn.learning.state import ClientState
 from mpiunlearn.methods.tally import Tally, discriminant
 from mpiunlearn.traces import tally as traces
 
@@ -45,7 +46,7 @@ def without(digits, tmp_path):
 def total_of(base, **overrides):
     experiment, total = Experiment(load_config(base, overrides)), {}
     for client in range(4):
-        trace = traces.Tally(experiment.client(client, torch.device("cpu")), experiment.config.traces.tally)
+        trace = traces.Tally(experiment.client(client), experiment.config.traces.tally)
         trace.prepare()
         add_into(total, trace.shared())
     return experiment, total
@@ -109,8 +110,8 @@ def test_a_kill_in_the_middle_of_the_sum(run, without, digits, monkeypatch, vict
 
 @pytest.mark.parametrize("by_class", [None, False])
 def test_class_and_record_requests(run, without, digits, monkeypatch, by_class):
-    passes, features = [], Trainer.features
-    monkeypatch.setattr(Trainer, "features", lambda self, rows: passes.append(len(rows)) or features(self, rows))
+    passes, features = [], LastLayer.features
+    monkeypatch.setattr(LastLayer, "features", lambda self, rows: passes.append(len(rows)) or features(self, rows))
     events = [{"round": 1, "action": "forget", "classes": [4]}, leave(2, 3)]
     config = SOLVED | {"traces.tally.by_class": by_class}
     run(config, events=events)
@@ -145,13 +146,13 @@ def test_a_latecomer_has_no_say_until_it_joins(run, digits, tmp_path):
 
 
 def test_a_rebuilt_body_stays_exact(run, digits, tmp_path):
-    config = {"unlearning.method": "tally", "unlearning.body": "rebuilt", "unlearning.rebuild.steps": 20}
+    config = {"unlearning.method": "tally", "unlearning.models.body": "rebuilt", "unlearning.rebuild.steps": 20}
     config |= {"events": [leave(2, 1)], "data.path": tmp_path / "x.npz"}
     results = []
     for x in (np.where(digits["client_train"][:, None, None] == 1, 9, digits["x_train"]), digits["x_train"]):
         np.savez(tmp_path / "x.npz", **digits | {"x_train": x})
         results.append(run(config))
-    assert model_of(results[0]) == model_of(results[1]) != model_of(run(config | {"unlearning.body": "initial"}))
+    assert model_of(results[0]) == model_of(results[1]) != model_of(run(config | {"unlearning.models.body": "initial"}))
     assert "verified" in command("verify", results[1].path, "--with-data").output
     (tmp_path / "x.npz").unlink()
     assert "verified" in command("verify", results[1].path).output
@@ -219,7 +220,7 @@ def test_patches_and_mirror_images(run, digits, tmp_path):
     [
         ({"model.name": f"{__name__}:squashed"}, "does not end in a linear layer"),
         ({"unlearning.method": "quickdrop"}, "needs a model that was trained in steps"),
-        ({"model.trainable": "head", "unlearning.body": "rebuilt"}, "nothing to rebuild"),
+        ({"model.trainable": "head", "unlearning.models.body": "rebuilt"}, "nothing to rebuild"),
     ],
 )
 def test_what_check_refuses(run, changes, said):
@@ -246,7 +247,7 @@ def test_random_features_on_a_sentence_model_are_exported(run, pretrained, tmp_p
 def test_a_finished_run_forgets_without_a_pass_through_the_body(run, without, digits, monkeypatch):
     config = SOLVED | {"model.trainable": "head"}
     result, expected = run(config), run(config | without((digits["client_train"] == 2) | (digits["y_train"] == 4)))
-    monkeypatch.setattr(Trainer, "data", None)
+    monkeypatch.setattr(ClientState, "data", None)
     for words in (("--client", 2), ("--class", 4)):
         assert command("forget", result.path, *words).exit_code == 0
     assert model_of(mpiunlearn.open_run(result.path)) == model_of(expected)

@@ -5,8 +5,8 @@ from mpiunlearn.protocol.messages import SMALL_ENVELOPE, Bye, Frame, Message, Pi
 
 
 def test_bundles_keep_the_order_and_the_alignment_and_leave_large_frames_alone():
-    bodies = [Ping(3), Notice("crash", 7, 0, 2, 5, 1, b"odd"), Frame(4, weights=b"abcd" * 3, cache=b"x")]
-    bodies += [Frame(5, weights=bytes(SMALL_ENVELOPE)), Bye(False), Frame(6, weights=b"last")]
+    bodies = [Ping(3), Notice("crash", 7, 0, 2, 5, 1, b"odd"), Frame(4, tensors=b"abcd" * 3, cache=b"x")]
+    bodies += [Frame(5, tensors=bytes(SMALL_ENVELOPE)), Bye(False), Frame(6, tensors=b"last")]
     sent = [(sender, list(range(sender + 1)), Message(1, body)) for sender, body in enumerate(bodies)]
     envelopes = [seal(*each) for each in sent]
     joined = list(bundles(envelopes))
@@ -14,4 +14,4 @@ def test_bundles_keep_the_order_and_the_alignment_and_leave_large_frames_alone()
     received = [envelope for bundle in joined for envelope in unseal(bytearray(bundle))]
     assert received == sent
     frames = [message.body for _, _, message in received if isinstance(message.body, Frame)]
-    assert [ctypes.addressof(ctypes.c_char.from_buffer(frame.weights)) % 8 for frame in frames] == [0, 0, 0]
+    assert [ctypes.addressof(ctypes.c_char.from_buffer(frame.tensors)) % 8 for frame in frames] == [0, 0, 0]

@@ -65,9 +65,9 @@ def test_every_survivor_serves_every_request(first):
             assert {r.key for attempt in present for r in attempt.job.requests} <= served(client), seed
             if style in ("builder", "choosy", "sum", "solve", "restart"):
                 missed = {request.client for request in timeline.missed}
-                assert client.learning.reached <= members | missed, seed
+                assert client.reached <= members | missed, seed
             if style == "solve" and (timeline.attempts or client.rules.script.training):
-                assert client.learning.reached >= members, seed
+                assert client.reached >= members, seed
         for attempt in final if style == "choosy" else ():
             assert attempt.job.replaces or not RARE & timeline.at(attempt.start).stayers, seed
         gone = {request.client for attempt in final for request in attempt.job.requests if request.departs}
@@ -122,4 +122,4 @@ def test_on_arrival_starts_a_hop_a_round():
 def test_a_client_joins_though_the_hub_dies_as_it_arrives():
     events = [EventSettings(round=1, client=2, action="join"), EventSettings(round=1, client=0, action="crash")]
     network = Network(nx.star_graph(3), 4, script_events(events, 4, 4), "gossip", random.Random(0), hubs=True).play()
-    assert [2 in network.clients[client].learning.reached for client in (1, 2, 3)] == [True] * 3
+    assert [2 in network.clients[client].reached for client in (1, 2, 3)] == [True] * 3

@@ -11,8 +11,8 @@ from results.stewards import contents, delete_rows, forget, ids_file, verified
 from support import command, cut_back, hashes, leave, stored
 
 import mpiunlearn
+from mpiunlearn.client import training, unlearning
 from mpiunlearn.client.host import Orders
-from mpiunlearn.client.learning import Learning
 from mpiunlearn.client.local_host import LocalHost
 from mpiunlearn.common.errors import RunError
 from mpiunlearn.launch import in_process
@@ -28,7 +28,7 @@ def asked(path, client=None, ids=None, classes=()):
 
 @pytest.fixture
 def during(monkeypatch):
-    """Does something once, as the first client is about to call this method of `Learning` in this round."""
+    """Does something once, as the first client is about to call this function in this round."""
 
     @contextmanager
     def looking_up_at_once(host):
@@ -40,14 +40,15 @@ def during(monkeypatch):
     monkeypatch.setattr(LocalHost, "busy", looking_up_at_once)
 
     def arrange(name, round, action):
-        original, due = getattr(Learning, name), [action]
+        module = training if name == "train" else unlearning
+        original, due = getattr(module, name), [action]
 
-        def method(learning, step, *more):
+        def method(client, step, *more):
             if step.round == round and due:
                 due.pop()()
-            return original(learning, step, *more)
+            return original(client, step, *more)
 
-        monkeypatch.setattr(Learning, name, method)
+        monkeypatch.setattr(module, name, method)
 
     return arrange
 
@@ -86,7 +87,7 @@ def test_a_parent_without_records_still_refuses_a_return(clinics, tmp_path):
 def test_the_same_command_finishes_a_request_that_failed_halfway(clinics, during, what):
     run = clinics()
     words = [what, "east" if what == "--client" else ids_file(run, "east-001")]
-    during("sign", 4, fail)
+    during("note_result", 4, fail)
     assert "withdraw" not in forget(run, *words, code=1)
     delete_rows(run, "east", "east-001")
     forget(run, *words)

@@ -17,7 +17,7 @@ import mpiunlearn
 from mpiunlearn import InputError
 from mpiunlearn.store.checkpoints import clients_at
 from mpiunlearn.store.folder import RunFolder
-from mpiunlearn.store.stored import last_tick, stored_encoding, stored_experiment, stored_learner
+from mpiunlearn.store.stored import last_tick, stored_client, stored_encoding, stored_experiment
 
 PLAIN = SMALL | {"rounds": 2, "unlearning": {"method": "retrain"}}
 SINCE_FORMAT_3 = ("encoding", "reading", "origin", "seed")
@@ -28,7 +28,7 @@ def evaluated(run, site=0, client=None):
     """The probabilities that training's own learner gives for a site's held-out rows, by their ids."""
     folder = RunFolder(run.path)
     experiment, tick = stored_experiment(folder), last_tick(folder)
-    learner = stored_learner(experiment, folder, tick, clients_at(folder, tick) if client is None else [client])
+    learner = stored_client(experiment, folder, tick, clients_at(folder, tick) if client is None else [client])
     encoding = stored_encoding(experiment, folder, tick)
     rows = experiment.test_set(site, None, (), encoding)
     probabilities = learner.logits_of(learner.client.samples(rows)).softmax(1).numpy()

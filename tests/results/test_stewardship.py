@@ -16,8 +16,8 @@ from sklearn.metrics import balanced_accuracy_score, recall_score, roc_auc_score
 from support import ENVIRONMENT, command, cut_back, finish, hashes, leave, spawn
 
 import mpiunlearn
-from mpiunlearn.client.learning import Learning
-from mpiunlearn.learning.measures import by_class
+from mpiunlearn.client import training
+from mpiunlearn.learning.tasks.classification import by_class
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 
@@ -163,16 +163,16 @@ def test_after_a_purge_the_folder_is_the_same_whatever_the_leaver_held(clinics):
 
 
 def test_a_leavers_samples_are_dropped_from_memory(clinics, monkeypatch):
-    samples, held_at_the_end, train = {}, [], Learning.train
+    samples, held_at_the_end, train = {}, [], training.train
 
-    def watching(learning, step):
-        samples.setdefault(learning.id, weakref.ref(learning.trainer.data.x))
-        if (learning.id, step.round) == (0, 3):
+    def watching(client, step):
+        samples.setdefault(client.id, weakref.ref(client.state.data.x))
+        if (client.id, step.round) == (0, 3):
             gc.collect()
-            held_at_the_end.extend(client for client, x in samples.items() if x() is not None)
-        train(learning, step)
+            held_at_the_end.extend(number for number, x in samples.items() if x() is not None)
+        train(client, step)
 
-    monkeypatch.setattr(Learning, "train", watching)
+    monkeypatch.setattr(training, "train", watching)
     clinics(overrides={"events": [leave(2, "east")], "data.normalise": "none", "train.lr": 1e-4})
     assert sorted(held_at_the_end) == [0, 1]
 

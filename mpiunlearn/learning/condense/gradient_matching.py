@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mpiunlearn.learning.network import Network
-from mpiunlearn.learning.training import ClassGradient
+from mpiunlearn.learning.steps import ClassGradient
 
 EPSILON = 1e-6
 

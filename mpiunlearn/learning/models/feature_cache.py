@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpiunlearn.learning.body import Body
+from mpiunlearn.learning.device import describe_processor
+from mpiunlearn.learning.models.body import Body
 from mpiunlearn.learning.models.compiler import cache_folder
-from mpiunlearn.learning.processor import describe_processor
 from mpiunlearn.learning.samples import Samples
 
 BLOCK = 16

@@ -12,6 +12,7 @@ import torch
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.learning.models.compiler import compiler_target
 
+CPU = torch.device("cpu")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 DEVICES = Path("/dev")
 NO_GPUS = ("", "-1", "NoDevFiles")
@@ -25,14 +26,14 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
     `auto` is the CPU only where there is no GPU. One that PyTorch cannot use is an InputError.
     """
     if wanted == "cpu":
-        return torch.device("cpu")
+        return CPU
     if torch.cuda.is_available():
         return torch.device("cuda", local_rank % torch.cuda.device_count())
     if wanted == "cuda":
         raise InputError(f"device: cuda was asked for, but PyTorch sees no GPU: {_why_no_cuda()}. Or say device=cpu")
     if sign := _sign_of_a_gpu():
         raise InputError(f"device: {sign}, but PyTorch can use no GPU: {_why_no_cuda()}. {WAY_OUT}")
-    return torch.device("cpu")
+    return CPU
 
 
 def _sign_of_a_gpu() -> str | None:
@@ -80,6 +81,12 @@ def set_up(device: torch.device, threads: int) -> None:
             libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
             libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
             libc.mallopt(M_ARENA_MAX, 2)
+
+
+def seed_torch(device: torch.device, seed: int) -> None:
+    """Layers such as dropout draw from PyTorch's own generator."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(seed)
 
 
 def describe_processor(device: torch.device) -> dict[str, Any]:

@@ -1,9 +1,10 @@
-"""One client's rows as they stand: less what it has forgotten, and under the encoding in force."""
+"""One client's rows as they stand: less what it has forgotten."""
 
 from collections.abc import Callable
 
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import InputError
+from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.survey import Survey
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
@@ -13,7 +14,7 @@ from mpiunlearn.store.requests import Asked
 OnRecord = Callable[[], list[Asked]]
 
 
-class Holding:
+class ClientRows:
     """It keeps no rows. Each read opens the client's own file, and notices if that has changed."""
 
     def __init__(self, experiment: Experiment, number: int, on_record: OnRecord = list) -> None:
@@ -23,8 +24,6 @@ class Holding:
         self._counts: dict[int, int] = {}
         self._on_trust = False
         """Whether traces may have been made of other rows than those behind the digest."""
-        self.encoding = data.encoding
-        """The one in force, which an exact restart may have derived again."""
         self.digest: str | None = data.digests[number] or None
 
     def load(self, facts: LearningFacts) -> None:
@@ -53,24 +52,22 @@ class Holding:
                 " Put them back; a record may be deleted once `mpiunlearn forget` has been given its id"
             )
 
-    def shard(self, client: int) -> Arrays:
+    def shard(self, client: int, encoding: Encoding) -> Arrays:
         self.check()
-        remaining = self.experiment.remaining(self.id, self.requests, self.encoding)
-        return self.experiment.planted(remaining, [self.id], self.encoding)
+        remaining = self.experiment.remaining(self.id, self.requests, encoding)
+        return self.experiment.planted(remaining, [self.id], encoding)
 
-    def count(self) -> int:
+    def count(self, encoding: Encoding) -> int:
         """How many rows remain, for a client that has no need to load them."""
         if (key := len(self.applied)) not in self._counts:
-            self._counts[key] = len(self.shard(self.id)["y"])
+            self._counts[key] = len(self.shard(self.id, encoding)["y"])
         return self._counts[key]
 
-    def reference(self) -> Arrays:
-        return self.experiment.reference(self.encoding)
+    def reference(self, encoding: Encoding) -> Arrays:
+        return self.experiment.reference(encoding)
 
-    def held_out(self) -> Arrays:
-        return self.experiment.test_set(
-            self.id, self.experiment.config.evaluation.samples, self.requests, self.encoding
-        )
+    def held_out(self, encoding: Encoding) -> Arrays:
+        return self.experiment.test_set(self.id, self.experiment.config.evaluation.samples, self.requests, encoding)
 
     def survey(self, client: int) -> Survey:
         self.check()

@@ -7,17 +7,20 @@ from support import command, hashes, leave, stored
 from torch import nn
 from torch.nn import functional as F
 
-from mpiunlearn.client.household import Household
+from mpiunlearn.client import resuming
+from mpiunlearn.client.executors import choose_executor
 from mpiunlearn.common.arrays import Snapshots, digest
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.grouped import Group, can_be_grouped
+from mpiunlearn.learning.executors.plain import Executor
+from mpiunlearn.learning.executors.shared import SharedModule, SharedNetwork
+from mpiunlearn.learning.executors.wide_network import WideNetwork, can_be_grouped
 from mpiunlearn.learning.models import maxima
 from mpiunlearn.learning.models.plain import is_plain
 from mpiunlearn.learning.network import Network
-from mpiunlearn.learning.sharing import Commons, SharedNetwork
-from mpiunlearn.learning.training import Wanted
+from mpiunlearn.learning.steps import GradientRequest
+from mpiunlearn.protocol.messages import Frame, Message, decode, encode
 
 CPU, SHAPE = torch.device("cpu"), (2, 8, 8)
 TOGETHER = {"model": {"name": "cnn", "width": 2}, "train.together": 3}
@@ -30,17 +33,17 @@ def every_layer():
 
 
 def wanted(rows, model=every_layer):
-    return Wanted(Network(model(), CPU), torch.randn(rows, *SHAPE), torch.randint(3, (rows,)), F.cross_entropy)
+    return GradientRequest(Network(model(), CPU), torch.randn(rows, *SHAPE), torch.randint(3, (rows,)), F.cross_entropy)
 
 
 @pytest.mark.parametrize("method", ["retrain", "quickdrop", "hdus"])
 def test_sharing_a_module_changes_no_bit(run, monkeypatch, method):
     config = {"model": {"name": "convnet", "width": 4}, "unlearning.method": method, "data.reference": 20}
-    made, of = [], Household.of
-    monkeypatch.setattr(Household, "of", lambda *given: made.append(of(*given)) or made[-1])
+    made, borrow = [], SharedNetwork.borrow
+    monkeypatch.setattr(SharedNetwork, "borrow", lambda *given: made.append(borrow(*given)))
     shared = hashes(run(config, events=[leave(2, 1)]))
-    monkeypatch.setattr(Household, "of", lambda *_: Household())
-    assert made[0].commons and hashes(run(config, events=[leave(2, 1)])) == shared
+    monkeypatch.setattr(resuming, "choose_executor", lambda *_: Executor())
+    assert made and hashes(run(config, events=[leave(2, 1)])) == shared
 
 
 def test_a_module_that_could_keep_anything_is_not_shared():
@@ -59,7 +62,7 @@ def test_a_module_that_could_keep_anything_is_not_shared():
 
 def test_nor_is_one_that_a_plugin_could_reach():
     experiment = Experiment(load_config({"model": {"name": "mlp"}, "unlearning": {"method": "support:Broken"}}))
-    assert Household.of(experiment, CPU, 4).commons is None
+    assert type(choose_executor(experiment, CPU, 4)) is Executor
 
 
 def test_snapshots_are_shared_only_while_the_bits_agree():
@@ -72,7 +75,7 @@ def test_snapshots_are_shared_only_while_the_bits_agree():
 
 def test_a_group_gives_each_its_own_gradient_whatever_its_company():
     torch.manual_seed(0)
-    clients, group = [wanted(rows) for rows in (5, 2, 5, 1)], Group(Network(every_layer(), CPU), SHAPE, 4, 5)
+    clients, group = [wanted(rows) for rows in (5, 2, 5, 1)], WideNetwork(Network(every_layer(), CPU), SHAPE, 4, 5)
     clients = clients[: len(group.places)]
     for client, (loss, gradient) in zip(clients, group.gradients(clients), strict=True):
         torch.testing.assert_close((loss, gradient), client.network.gradient(client.x, client.y))
@@ -94,7 +97,7 @@ def wide_at_once():
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_kernels_and_unstacked_matrices_give_pytorchs_gradient(model, fused, bfloat16):
     torch.manual_seed(0)
-    group = Group(Network(model(), CPU, bfloat16=bfloat16), SHAPE, 16, 5)
+    group = WideNetwork(Network(model(), CPU, bfloat16=bfloat16), SHAPE, 16, 5)
     assert (len(group._fused), len(group._apart)) == (0 if bfloat16 else fused, 1)
     clients = [wanted(rows, model) for rows in (5, 2, 5, 1)][: len(group.places)]
     # As at the edge of a digit, whole windows are tied.
@@ -116,14 +119,14 @@ def test_the_width_of_the_vectors_changes_no_bit(monkeypatch):
 
 
 def test_a_client_that_diverges_spoils_its_own_gradient_and_no_other():
-    group, clients = Group(Network(narrow(), CPU), SHAPE, 16, 5), [wanted(5, narrow), wanted(5, narrow)]
+    group, clients = WideNetwork(Network(narrow(), CPU), SHAPE, 16, 5), [wanted(5, narrow), wanted(5, narrow)]
     clients[0].x[-1, :, -1, -3] = torch.nan
     assert [bool(gradient.isfinite().all()) for _, gradient in group.gradients(clients)] == [False, True]
 
 
 def test_borrowed_weights_are_copied_before_they_can_change():
-    commons = Commons(Network(every_layer(), CPU))
-    one, other, average = SharedNetwork(commons), SharedNetwork(commons), torch.ones_like(commons.initial)
+    shared = SharedModule(Network(every_layer(), CPU))
+    one, other, average = SharedNetwork(shared), SharedNetwork(shared), torch.ones_like(shared.initial)
     one.borrow(average)
     other.borrow(average)
     assert one.peek() is other.peek()
@@ -138,14 +141,14 @@ def test_borrowing_a_hubs_average_changes_no_bit(run, monkeypatch, optimizer):
     monkeypatch.setattr("mpiunlearn.experiment.graphs.MOST_WITHOUT_A_HUB", 3)
     config = {"mixing": "fedavg", "participation": 0.5, "train.optimizer": optimizer, "model": {"name": "mlp"}}
     shared = hashes(run(config, events=[leave(2, 1)]))
-    monkeypatch.setattr(Household, "of", lambda *_: Household())
+    monkeypatch.setattr(resuming, "choose_executor", lambda *_: Executor())
     assert hashes(run(config, events=[leave(2, 1)])) == shared
 
 
 def test_a_place_that_rounds_otherwise_stays_empty(monkeypatch):
-    forward, bias = Group._forward, torch.tensor([1, 1 + 1e-6, 1]).repeat_interleave(3)
-    monkeypatch.setattr(Group, "_forward", lambda *given: forward(*given) * bias)
-    assert 1 not in Group(Network(every_layer(), CPU), SHAPE, 3, 5).places
+    forward, bias = WideNetwork._forward, torch.tensor([1, 1 + 1e-6, 1]).repeat_interleave(3)
+    monkeypatch.setattr(WideNetwork, "_forward", lambda *given: forward(*given) * bias)
+    assert 1 not in WideNetwork(Network(every_layer(), CPU), SHAPE, 3, 5).places
 
 
 def test_layers_that_would_mix_a_group_are_found():
@@ -170,3 +173,14 @@ def test_training_together_learns_the_same_and_its_bits_follow_from_the_config(r
 def test_what_cannot_be_grouped_is_refused(run):
     with pytest.raises(InputError, match=r"train\.together: support:normed cannot be grouped"):
         run(TOGETHER | {"model": {"name": "support:normed"}})
+
+
+def test_a_message_may_hold_tensors_of_any_type():
+    tensors = {
+        "flags": torch.tensor([True, False, True]),
+        "count": torch.tensor(7),
+        "half": torch.rand(2, 3).bfloat16(),
+    }
+    layout, payload = Executor().to_bytes(tensors)
+    frame = decode(encode(Message(0, Frame(0, layout=layout, tensors=payload)))).body
+    torch.testing.assert_close(Executor().to_tensors(frame.layout, frame.tensors), tensors, rtol=0, atol=0)

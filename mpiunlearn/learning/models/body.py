@@ -4,6 +4,7 @@ import copy
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +54,12 @@ class Body:
             if not parameter.requires_grad:
                 total.update(parameter.contiguous().numpy(force=True).data)
         return total.digest()
+
+    @property
+    def width(self) -> int:
+        """How many features enter the head."""
+        head: Any = self.module.get_submodule(self.head or "")
+        return head.in_features
 
     def part(self, seed: int) -> nn.Module:
         """What a client trains: the head alone, or a model whose frozen parameters are this body's."""

@@ -13,7 +13,7 @@ from mpiunlearn.learning.models import maxima
 from mpiunlearn.learning.models.convnet import ConvNet
 from mpiunlearn.learning.models.plain import WITH_WEIGHTS, WITHOUT_WEIGHTS, is_plain
 from mpiunlearn.learning.network import Network
-from mpiunlearn.learning.training import Wanted
+from mpiunlearn.learning.steps import GradientRequest
 
 LAYERS = ", ".join(kind.__name__ for kind in (*WITH_WEIGHTS, *WITHOUT_WEIGHTS))
 LARGE_MATRIX = 1 << 14
@@ -52,7 +52,7 @@ class _Products(torch.autograd.Function):
         return torch.bmm(dy, weights) if ctx.needs_input_grad[0] else None, torch.bmm(dy.mT, x)
 
 
-class Group:
+class WideNetwork:
     """A client's bits must not depend on its company. So every pass has `size` places of `batch` rows, filled up with
     zeros, and a place is used only if the libraries compute in it exactly as in the first.
     """
@@ -73,26 +73,27 @@ class Group:
         self.places = list(range(size))
         draws = torch.Generator().manual_seed(0)
         x, y = torch.randn(batch, *shape, generator=draws), torch.zeros(batch, dtype=torch.int64)
-        trial = Wanted(network, x.to(network.device), y.to(network.device), F.cross_entropy)
+        trial = GradientRequest(network, x.to(network.device), y.to(network.device), F.cross_entropy)
         gradients = [gradient for _, gradient in self.gradients([trial] * size)]
         self.places = [0, *(place for place in range(1, size) if torch.equal(gradients[place], gradients[0]))]
 
-    def gradients(self, wanted: Sequence[Wanted]) -> Iterator[tuple[Tensor, Tensor]]:
+    def gradients(self, requests: Sequence[GradientRequest]) -> Iterator[tuple[Tensor, Tensor]]:
         """For each, what `Network.gradient` gives, up to rounding."""
-        seated, size = dict(zip(self.places, wanted, strict=False)), self._shape[1]
+        placed, size = dict(zip(self.places, requests, strict=False)), self._shape[1]
         x = torch.zeros(self._shape, device=self._network.device)
-        for place, each in seated.items():
+        for place, each in placed.items():
             x[: len(each.x), place] = each.x
             each.network.samples_processed += len(each.x)
         rows = [
-            seated.get(place, wanted[0]).network.weights.split_with_sizes(self._network.sizes) for place in range(size)
+            placed.get(place, requests[0]).network.weights.split_with_sizes(self._network.sizes)
+            for place in range(size)
         ]
         pieces = dict(zip(map(id, self._network.trainable), zip(*rows, strict=True), strict=True))
         stacks = {key: torch.stack(each).requires_grad_() for key, each in pieces.items() if key not in self._apart}
         products: Products = {}
         with self._network.precision():
             logits = self._forward(x.flatten(1, 2), pieces, stacks, products).float().unflatten(1, (size, -1)).unbind(1)
-        losses = [each.loss(logits[place][: len(each.y)], each.y) for place, each in seated.items()]
+        losses = [each.loss(logits[place][: len(each.y)], each.y) for place, each in placed.items()]
         targets = [stacks[key] if key in stacks else products[key][1] for key in pieces]
         slopes = [slope.float().unbind() for slope in torch.autograd.grad(torch.stack(losses).sum(), targets)]
         inputs = [products[key][0].detach().float() if key in products else None for key in pieces]
@@ -102,7 +103,7 @@ class Group:
             return torch.cat([dy[place] if x is None else (dy[place].T @ x[place]).view(-1) for dy, x in parts])
 
         # Each is put together only when it is about to be used, and so is still in the cache.
-        return ((loss.detach(), flat(place)) for loss, place in zip(losses, seated, strict=True))
+        return ((loss.detach(), flat(place)) for loss, place in zip(losses, placed, strict=True))
 
     def _forward(
         self, x: Tensor, pieces: dict[int, tuple[Tensor, ...]], stacks: dict[int, Tensor], products: Products

@@ -1,4 +1,4 @@
-"""AdamW ("Decoupled Weight Decay Regularization") on one tensor, with a state that checkpoints can hold."""
+"""Optimisers that move one flat tensor."""
 
 import math
 
@@ -6,12 +6,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpiunlearn.learning.samples import Arrays
+from mpiunlearn.common.arrays import Arrays
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 
 
+class SGD:
+    """`torch.optim.SGD` on one tensor, without the 85 MB and two seconds that importing it costs."""
+
+    def __init__(self, tensor: Tensor, lr: float, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
+        self.tensor, self.lr, self.momentum, self.weight_decay = tensor, lr, momentum, weight_decay
+        self.velocity = torch.zeros_like(tensor) if momentum else None
+
+    def step(self, gradient: Tensor) -> None:
+        if self.weight_decay:
+            gradient = gradient.add(self.tensor, alpha=self.weight_decay)
+        if self.velocity is not None:
+            gradient = self.velocity.mul_(self.momentum).add_(gradient)
+        self.tensor.sub_(gradient, alpha=self.lr)
+
+
 class AdamW:
+    """That of "Decoupled Weight Decay Regularization", with a state that checkpoints can hold."""
+
     def __init__(self, tensor: Tensor, lr: float, weight_decay: float = 0.0) -> None:
         self.tensor, self.lr, self.weight_decay = tensor, lr, weight_decay
         self.mean, self.square, self.steps = torch.zeros_like(tensor), torch.zeros_like(tensor), 0
@@ -32,3 +49,6 @@ class AdamW:
         self.mean.copy_(torch.tensor(state["mean"]))
         self.square.copy_(torch.tensor(state["square"]))
         self.steps = state["steps"].item()
+
+
+Optimiser = SGD | AdamW

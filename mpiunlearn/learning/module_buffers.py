@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpiunlearn.learning.samples import Arrays
+from mpiunlearn.common.arrays import Arrays
 
 
-class Leftovers:
+class ModuleBuffers:
     """Buffers, tensors and numbers that the module had when it was built. Those that have changed are stored.
 
     So is the rest of the state dict if it is to be `whole`, that is, readable without the file of initial weights.

@@ -1,0 +1,51 @@
+"""A client's local steps in a training round, and what its traces see of them."""
+
+from functools import partial
+
+import numpy as np
+
+from mpiunlearn.client.client import Client
+from mpiunlearn.learning.algorithms.base import Shares
+from mpiunlearn.learning.executors.plain import LocalWork
+from mpiunlearn.learning.steps import Steps, local_steps
+from mpiunlearn.protocol.timeline import Step
+
+
+def train(client: Client, step: Step) -> None:
+    """Hand this round's steps to the executor, which may take them later, together with other clients'."""
+    client.sits_out = not client.experiment.takes_part(client.id, step.round)
+    if client.has_weights and client.id in step.actors and not client.sits_out:
+        seed = torch_seed(client, "train", step.round)
+        client.executor.submit(LocalWork(client.state, round_steps(client, step.round), seed, client.meter))
+
+
+def torch_seed(client: Client, purpose: str, step: int) -> int:
+    return int(client.state.rng(f"torch {purpose}", step).integers(2**62))
+
+
+def round_steps(client: Client, round: int, draw: int = 0) -> Steps[None]:
+    """Those of a training round. A method that repeats the round may ask for another `draw` of batches."""
+    if not client.experiment.takes_part(client.id, round):
+        client.sits_out = True
+        return
+    yield from traced_steps(client, round, client.state.rng(f"train {draw}", round))
+    client.state.algorithm.after_steps(client.state, round)
+
+
+def traced_steps(client: Client, round: int, rng: np.random.Generator) -> Steps[None]:
+    """A round's steps on the client's own samples, which its traces get to see."""
+    state, traces = client.state, client.traces
+    start = state.network.parameters.clone() if traces.watch_rounds else None
+    if len(state.data):
+        observe = partial(traces.on_step, round) if traces.watch_steps else None
+        client.loss = yield from local_steps(state, state.data, round, rng, observe)
+    traces.trained = True
+    if start is not None:
+        traces.unmixed.append((round, start, state.network.parameters.clone()))
+
+
+def finish_round(client: Client, shares: Shares) -> None:
+    """Only the mixing tells what the local steps counted for, so traces see the round after it."""
+    if client.traces.trained:
+        client.state.own_weight, client.state.share = shares
+        client.traces.on_rounds()

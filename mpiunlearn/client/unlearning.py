@@ -1,0 +1,190 @@
+"""What a request does to one client: it drops rows, restarts, runs the method's steps, and notes the result."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from mpiunlearn.client.client import Client
+from mpiunlearn.client.training import finish_round, round_steps, torch_seed, traced_steps
+from mpiunlearn.common.arrays import Arrays, nest, pack, under, unpack
+from mpiunlearn.experiment.origins import limits_of_exactness
+from mpiunlearn.learning.algorithms.base import Shares
+from mpiunlearn.learning.components import Origin
+from mpiunlearn.learning.device import describe_processor, seed_torch
+from mpiunlearn.learning.samples import Samples
+from mpiunlearn.learning.steps import local_steps, run_steps
+from mpiunlearn.methods.turn import Turn
+from mpiunlearn.protocol.members import lowest
+from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
+from mpiunlearn.protocol.timeline import Step
+from mpiunlearn.traces.survey import SURVEY
+
+Payloads = Mapping[str, bytes]
+"""The traces that came with each request, by the request's name."""
+
+# It names no class, which might be that of an erased record.
+REPLACED = "{} would have lost a class that is too rare for any sketch, so the stayers trained again on their data"
+
+
+def announcement(client: Client, request: Request) -> bytes:
+    """The traces that the others need in order to forget this client, or some of its classes."""
+    return pack(client.traces.for_others(client.experiment.classes_of(request, client.state.task.encoding)))
+
+
+def enter_tick(client: Client, step: Step, tick: int, begun: Sequence[Request]) -> None:
+    """Apply the requests that have `begun`, and any restart, before the tick's work."""
+    client.loss, client.sits_out = None, False
+    client.traces.begin_tick()
+    client.experiment.keep_data_for(client.id, step.attempt is not None)
+    for request in begun:
+        concerns_its_rows = not request.departs and request.client in (client.id, ALL_CLIENTS)
+        if concerns_its_rows and request.serial not in client.rows.applied:
+            _drop_rows(client, request)
+    if not step.attempt or not step.phase:
+        client.state.reset(Origin.FORGOTTEN)
+        client.forget_sets = {}
+        return
+    job, state = step.attempt.job, client.state
+    if tick == step.attempt.start:
+        client.method_memory.reset()
+        if job.method:
+            state.algorithm.on_membership_change(state, [request.client for request in job.requests if request.departs])
+    if step.phase.restart and step.index == 0:
+        method = client.experiment.policy.method_of(job)
+        if method and method.exact:
+            state.reset(Origin.ALL_CLIENTS)
+        else:
+            state.restart()
+        client.generation, client.has_weights = tick + 1, True
+
+
+def _drop_rows(client: Client, request: Request) -> None:
+    classes = client.experiment.classes_of(request, client.state.task.encoding)
+    if request.client == ALL_CLIENTS:
+        # Nobody announces such a request, so each client keeps its own part for the method.
+        client.dropped_traces.values |= nest(request.name, client.traces.for_others(classes))
+    # Under privacy, to keep the old release would tell that the client had none of these rows.
+    if client.rows.forget(request.serial) or client.traces.private:
+        client.state.drop_data()
+        client.traces.on_forget(classes)
+    # A survey tells of held-out rows too.
+    client.traces.drop(SURVEY)
+    client.held_out = None
+
+
+def depart(client: Client, may_return: bool) -> None:
+    """Hold no sample any more, nor anything that was made of them but the model."""
+    state = client.state
+    state.drop_data(for_good=True)
+    state.reset(Origin.ALL_CLIENTS, Origin.FORGOTTEN, keep=state.model)
+    if not may_return:
+        state.reset(Origin.OWN_ROWS)
+    client.experiment.keep_data_for(client.id, False)
+    client.traces.begin_tick()
+    client.held_out, client.rows.digest, client.forget_sets = None, None, {}
+
+
+def arrive(client: Client) -> None:
+    """A client that joins or comes back brings its rows and nothing else."""
+    client.state.reset(Origin.ALL_CLIENTS)
+    client.has_weights = False
+
+
+def run_step(client: Client, step: Step, payloads: Payloads, pool: list[Arrays], total: Arrays) -> None:
+    """The method's step, if this client acts in the phase."""
+    if not (client.has_weights and client.id in step.actors and step.phase and step.phase.step):
+        return
+    seed_torch(client.state.device, torch_seed(client, step.phase.name, step.index))
+    with client.meter("unlearn"):
+        step.phase.step(_turn(client, step, payloads, pool, total))
+    # No mixing follows: all adopt this model, or it stays one among the members'.
+    if not step.mixes:
+        finish_round(client, Shares(1.0, 1.0 if step.phase.combine == "adopt" else 1 / len(step.members)))
+
+
+def offer(client: Client, step: Step, payloads: Payloads) -> Arrays:
+    """This client's part in what the phase gathers or sums."""
+    assert step.phase and step.phase.offer
+    seed_torch(client.state.device, torch_seed(client, f"offer {step.phase.name}", step.index))
+    with client.meter("unlearn"):
+        return step.phase.offer(_turn(client, step, payloads, [], {})) if client.has_weights else {}
+
+
+def classes_to_keep(client: Client) -> np.ndarray:
+    """Those of its samples. A replay follows what the run decided, and needs no data for that."""
+    return np.zeros(0, np.int64) if client.replays else np.unique(client.state.data.labels)
+
+
+def _turn(client: Client, step: Step, payloads: Payloads, pool: list[Arrays], total: Arrays) -> Turn:
+    assert step.attempt and step.phase
+    state, job = client.state, step.attempt.job
+    rng = state.rng(f"{step.phase.name} after {step.attempt.round}", step.index)
+
+    def taint(what: str) -> None:
+        for account in client.accounts_of(step) if job.proof else ():
+            account.not_exact = sorted({*account.not_exact, f"the method read {what}"})
+
+    def leaver_traces(name: str) -> list[Arrays]:
+        dropped = client.dropped_traces.values
+        sent = (unpack(payloads.get(request.name, b"")) or under(request.name, dropped) for request in job.requests)
+        found = [trace for trace in (under(name, arrays) for arrays in sent) if trace]
+        if found:
+            taint("the leaver's traces")
+        return found
+
+    def forget_data() -> Samples:
+        if job.requests not in client.forget_sets:
+            client.forget_sets[job.requests] = _forget_set(client, list(job.requests), job.oracle)
+        if len(client.forget_sets[job.requests]):
+            taint("the samples that were to be forgotten")
+        return client.forget_sets[job.requests]
+
+    def train(data: Samples | None = None) -> None:
+        data = state.data if data is None else data
+        # A trace must hold nothing of what is to be forgotten, nor of what is another client's.
+        if data is state.data and client.id in step.stayers:
+            run_steps(traced_steps(client, step.round, rng))
+        elif len(data):
+            client.loss = run_steps(local_steps(state, data, step.round, rng))
+
+    return Turn(
+        client=state,
+        round=step.index,
+        rng=rng,
+        memory=client.method_memory.values,
+        leavers=[request.client for request in job.requests if request.departs],
+        pool=pool,
+        total=total,
+        trace=client.traces.get,
+        leaver_traces=leaver_traces,
+        forget_data=forget_data,
+        train=train,
+        repeat_round=lambda round, draw: run_steps(round_steps(client, round, draw)),
+        rescale=lambda surveys: client.set_encoding(client.experiment.derive(surveys)),
+    )
+
+
+def _forget_set(client: Client, requests: list[Request], oracle: bool) -> Samples:
+    """The client's own samples under these requests or, for an oracle, everybody's."""
+    experiment, encoding = client.experiment, client.state.task.encoding
+    arrays = experiment.forget_set(requests, encoding, None if oracle else [client.id])
+    leavers = [request.client for request in requests if request.departs and (oracle or request.client == client.id)]
+    return client.state.samples(experiment.planted(arrays, leavers, encoding))
+
+
+def note_result(client: Client, step: Step) -> None:
+    """Note for the receipt what this client holds at the end of a request."""
+    assert step.attempt
+    job, name = step.attempt.job, client.experiment.name_of(client.id)
+    speaks_for_all = client.id == lowest(step.stayers)
+    notes = [REPLACED.format(job.replaces)] if job.replaces and speaks_for_all else []
+    if client.traces.withholds and client.id in step.stayers:
+        notes.append(f"{name} has used up its privacy budget, so all its rows were left out")
+    model, processor = client.state.weights_digest(), describe_processor(client.state.device)
+    for request, account in zip(job.requests, client.accounts_of(step), strict=True):
+        account.model_sha256, account.computed_on, account.finished = model, processor, time.time()
+        account.caveats = notes
+        if job.proof and speaks_for_all:
+            reasons, assumptions = limits_of_exactness(client.experiment, [request])
+            account.not_exact, account.caveats = sorted({*account.not_exact, *reasons}), notes + assumptions

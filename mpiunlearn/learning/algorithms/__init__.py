@@ -1,0 +1,1 @@
+"""How clients learn together, one file for each algorithm."""

@@ -1,0 +1,1 @@
+"""How a rank computes the local steps of its clients. The plain executor is the reference for the others."""

@@ -1,0 +1,75 @@
+"""Each sample belongs to one class. The model gives a logit for each."""
+
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional as F
+
+from mpiunlearn.common.plugins import import_object
+from mpiunlearn.learning.network import Loss
+from mpiunlearn.learning.samples import Samples, to_device
+from mpiunlearn.learning.settings import CROSS_ENTROPY
+from mpiunlearn.learning.tasks.base import Task
+
+# scikit-learn refuses what is not finite, but a model that has diverged is measured too.
+HUGE = 1e300
+
+
+class Classification(Task):
+    @property
+    def outputs(self) -> int:
+        return len(self.encoding.classes)
+
+    def loss(self, data: Samples, smoothing: float = 0.0) -> Loss:
+        name, cross_entropy = self.train.loss, partial(F.cross_entropy, label_smoothing=smoothing)
+        if name == CROSS_ENTROPY and not self.train.class_weights:
+            return cross_entropy
+        each = partial(cross_entropy, reduction="none") if name == CROSS_ENTROPY else import_object(name)
+        each = each() if isinstance(each, type) else each
+        if not self.train.class_weights:
+            return lambda logits, labels: each(logits, labels).mean()
+        weights = self._class_weights(data)
+
+        def weighted(logits: Tensor, labels: Tensor) -> Tensor:
+            losses = each(logits, labels)
+            if losses.shape != labels.shape:
+                raise ValueError("under train.class_weights it must return one loss for each sample")
+            # Not divided by the batch's weights, which would undo them for a batch or chunk of one class.
+            return (losses * weights[labels]).mean()
+
+        return weighted
+
+    def _class_weights(self, data: Samples) -> Tensor:
+        """No other samples than these have a say in `balanced` weights."""
+        counts = np.bincount(data.labels, minlength=self.outputs)
+        balanced = len(data) / np.maximum(1, np.count_nonzero(counts) * counts)
+        chosen = balanced if self.train.class_weights == "balanced" else self.train.class_weights
+        return to_device(np.array(chosen, np.float32), data.device)
+
+    def measure(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
+        overall = {"test_accuracy": accuracy(outputs, samples), "test_loss": float(F.cross_entropy(outputs, samples.y))}
+        return overall | by_class(outputs.double().log_softmax(1).numpy(force=True), samples.labels)
+
+    @staticmethod
+    def predict(outputs: Tensor) -> np.ndarray:
+        """Each class's probability."""
+        return outputs.double().softmax(1).numpy(force=True)
+
+
+def accuracy(logits: Tensor, samples: Samples) -> float:
+    return int((logits.argmax(1) == samples.y).sum()) / len(samples)
+
+
+def by_class(scores: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """Each class's recall, their mean, and the mean AUROC of a class against the rest. Absent classes are left out."""
+    from sklearn.metrics import recall_score, roc_auc_score  # a second and 75 MB, which only evaluation needs
+
+    present = np.unique(labels)
+    recalls = recall_score(labels, scores.argmax(1), labels=present, average=None)
+    values = {f"recall/{label}": float(recall) for label, recall in zip(present, recalls, strict=True)}
+    values["balanced_accuracy"] = float(recalls.mean())
+    if len(present) > 1:
+        finite = np.nan_to_num(scores[:, present].astype(float), nan=HUGE, posinf=HUGE, neginf=-HUGE)
+        values["auroc"] = float(roc_auc_score(labels[:, None] == present, finite))
+    return values
