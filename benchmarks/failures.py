@@ -107,7 +107,7 @@ def lose_whole_job(out, trial, references={}):  # noqa: B006 (one reference run 
     time.sleep(0.5)
     code, status = finish(start(out, overrides), out)
     ours, theirs = ([c["weights_sha256"] for c in s["clients"][:LEAVER]] for s in (status, references[trial % 2]))
-    tick = RunFolder(out).manifest["resume_tick"]
+    tick = RunFolder(out).manifest.resume_tick
     return code == 0 and ours == theirs and tick is not None, f"resumed at tick {tick}: exit {code}"
 
 

@@ -19,6 +19,7 @@ from mpiunlearn.client.loop import rounds as round_loop
 from mpiunlearn.client.serving import HELD
 from mpiunlearn.common.arrays import nest
 from mpiunlearn.learning.executors.plain import Executor
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.membership import Membership, Memory
 from mpiunlearn.protocol.messages import Frame
 from mpiunlearn.protocol.peer import Peer
@@ -189,9 +190,11 @@ class Network(Host):
                 peer.poll(self.clock)
                 self.at(self.clock + TIMEOUT / 5, number, "poll")
             elif action == "leave":
-                peer.ask(("leave", number, peer.view.life))
+                peer.ask((EventType.LEAVE, number, peer.view.life))
             elif action in ("forget", "forget all"):
-                peer.ask(("forget", number, 1000) if action == "forget" else ("forget", ALL_CLIENTS, 1001))
+                peer.ask(
+                    (EventType.FORGET, number, 1000) if action == "forget" else (EventType.FORGET, ALL_CLIENTS, 1001)
+                )
             elif action != "wake":
                 peer.receive(*action, self.clock)
             self.flush(self.clients[number])

@@ -52,7 +52,7 @@ def read_cells(path: Path) -> tuple[str, list[Cell]]:
     if (path / STUDY_FILE).exists():
         study = read_json(path / STUDY_FILE)
         return study["name"], [Cell(**row | {"path": path / row["path"]}) for row in study["cells"]]
-    config = RunFolder(path).manifest["config"]
+    config = RunFolder(path).manifest.config
     return path.name, [Cell(path.name, config["seed"], config["unlearning"]["method"], path)]
 
 

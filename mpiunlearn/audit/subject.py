@@ -72,7 +72,7 @@ class Subject:
         """Those with a model at this tick, less the leavers until they return."""
         if tick not in self._present:
             self._present[tick] = checkpoints.clients_at(self.folder, tick)
-        leavers = {r.client for r in self.together_with(row) if r.cause != "forget" and tick <= row.ticks[1]}
+        leavers = {r.client for r in self.together_with(row) if r.cause.departs and tick <= row.ticks[1]}
         return [client for client in self._present[tick] if client not in leavers]
 
     def scope(self, row: RequestStatus, tick: int) -> Scope:

@@ -11,10 +11,12 @@ from mpiunlearn.audit.subject import MOST_STAYERS, Subject
 from mpiunlearn.common.arrays import digest_of, under
 from mpiunlearn.common.console import say
 from mpiunlearn.common.seeds import generator
+from mpiunlearn.data.images import joined
 from mpiunlearn.learning.device import CPU, choose_device
 from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.samples import LazySamples, Samples
 from mpiunlearn.methods.rebuild import Rebuild, fit
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import Request
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder, read_json, write_json
@@ -46,9 +48,11 @@ def assess(folder: RunFolder, name: str, features: FeatureNetwork | None) -> Qua
         return None
     experiment, encoding = subject.experiment, subject.encoding(tick)
     reader, size = experiment.client(owners[0], encoding=encoding), experiment.config.evaluation.audit_samples
-    forgets = [Request(*row.key) for row in subject.status.requests if row.cause == "forget"]
-    others = sorted(set(range(experiment.clients)) - set(owners)) if not experiment.has_public_test else []
-    test = _in_memory(reader.samples(experiment.federation.test(size, encoding, others)))
+    forgets = [Request(*row.key) for row in subject.status.requests if row.cause == EventType.FORGET]
+    parts = [
+        experiment.test_set(c, size, forgets, encoding) for c in (owners[:1] if experiment.has_public_test else owners)
+    ]
+    test = _in_memory(reader.samples({key: joined([part[key] for part in parts]) for key in ("x", "y")}))
     made, subsets, nearest, distances, held_out = [], [], [], [], []
     for client in owners:
         rows = experiment.planted(experiment.remaining(client, forgets, encoding), [client], encoding)

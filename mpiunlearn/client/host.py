@@ -27,6 +27,7 @@ from mpiunlearn.client.effects import (
 from mpiunlearn.client.loop import rounds
 from mpiunlearn.client.recorder import Recorder
 from mpiunlearn.client.standing import record_of
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Key
 from mpiunlearn.protocol.messages import Message, size_of
 from mpiunlearn.store.control import Control
@@ -49,7 +50,8 @@ class Orders:
         if control.is_abandoned():
             raise Abandoned
         return cls(
-            signalled or control.stop_requested(), [a.key for a in on_record(control.folder) if a.cause != "crash"]
+            signalled or control.stop_requested(),
+            [a.key for a in on_record(control.folder) if a.cause != EventType.CRASH],
         )
 
 

@@ -10,6 +10,7 @@ from mpiunlearn.client import frames, training, unlearning
 from mpiunlearn.client.client import Client
 from mpiunlearn.client.effects import Compute, Die, Evaluate, Log, Loop, Publish, Save, Tidy, Train, WhoHasSaved
 from mpiunlearn.client.serving import serve, until
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.members import lowest
 from mpiunlearn.protocol.peer import Mode
 from mpiunlearn.protocol.timeline import Step
@@ -126,10 +127,10 @@ def _stop_once_all_have_saved(client: Client) -> Loop[None]:
 def _crash_if_scripted(client: Client, step: Step, life: int) -> Loop[bool]:
     for event in client.rules.script.events:
         mine = (event.client, event.life) == (client.id, life) and client.id in step.members
-        if mine and event.action in ("crash", "kill") and event.round <= step.round:
+        if mine and event.action.is_death and event.round <= step.round:
             yield Publish("waiting", urgent=True)
             client.peer.fall_silent()
-            if event.action == "kill":
+            if event.action == EventType.KILL:
                 yield Die(event.serial)
             return True
     return False

@@ -1,21 +1,22 @@
 """Bring clients to where a run folder says that they start."""
 
+import copy
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache, partial
 
-import msgspec
 import torch
 
 from mpiunlearn.client.client import Client, Rules
 from mpiunlearn.client.executors import choose_executor
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import NO_TRACE, Notice
 from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.manifest import Departed
 from mpiunlearn.store.preparation import Preparation
-from mpiunlearn.store.records import Account, News
 from mpiunlearn.store.requests import on_record
 
 
@@ -31,12 +32,12 @@ def clients_from(
     `look_up` is called now and then while a frozen body's features are computed.
     """
     rules, tick, news = (
-        replace(Rules.of(experiment), only_serves=folder.manifest["only_serves"]),
-        folder.manifest["resume_tick"],
+        replace(Rules.of(experiment), only_serves=folder.manifest.only_serves),
+        folder.manifest.resume_tick,
         _news(folder),
     )
     present = set(range(experiment.clients) if tick is None else checkpoints.clients_at(folder, tick))
-    present -= {n.client for n in news if n.kind == "crash" or n.stamp != NO_TRACE}
+    present -= {n.client for n in news if n.kind == EventType.CRASH or n.stamp != NO_TRACE}
     common_memory = cache(Memory if tick is None else partial(checkpoints.common_memory, folder, tick))
     clients, executor = [], choose_executor(experiment, device, len(numbers))
     for number in numbers:
@@ -57,18 +58,18 @@ def clients_from(
             if experiment.config.data.reference:
                 _ = client.state.reference
         else:
-            departed = folder.manifest["departed"].get(str(number), {})
-            client.life, client.figures = None, departed.get("latest", {})
-            client.accounts = msgspec.convert(departed.get("requests", {}), dict[str, Account])
+            departed = folder.manifest.departed.get(number, Departed())
+            client.life, client.figures = None, departed.latest
+            client.accounts = copy.deepcopy(departed.requests)
             client.rows.digest = None
-            client.sample_count = departed.get("samples", 0)
+            client.sample_count = departed.samples
         clients.append(client)
     return clients
 
 
 def _news(folder: RunFolder) -> list[Notice]:
-    tick, notices = folder.manifest["resume_tick"] or 0, []
-    for item in msgspec.convert(folder.manifest["news"], list[News]):
+    tick, notices = folder.manifest.resume_tick or 0, []
+    for item in folder.manifest.pending:
         cache = checkpoints.read(folder, tick, item.holder).memory.cache if item.holder is not None else {}
         payload = cache[item.client].payload if cache else b""
         notices.append(Notice(item.cause, item.client, item.serial, tick, tick, item.stamp, payload))

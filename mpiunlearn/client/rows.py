@@ -7,6 +7,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.survey import Survey
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.store.records import LearningFacts
 from mpiunlearn.store.requests import Asked
@@ -31,7 +32,7 @@ class ClientRows:
 
     @property
     def requests(self) -> list[Request]:
-        return [Request("forget", self.id, serial) for serial in self.applied]
+        return [Request(EventType.FORGET, self.id, serial) for serial in self.applied]
 
     def check(self) -> None:
         """Rows that are to be forgotten may be deleted as soon as that has been asked. Nothing else may change."""
@@ -43,7 +44,8 @@ class ClientRows:
         asked = [each for each in self._on_record() if each.event and each.client in (self.id, ALL_CLIENTS)]
         later = experiment.digest(self.id, [*self.requests, *(Request(*each.key) for each in asked)])
         # Without a digest there may be counts, which tell nothing once rows may have been deleted.
-        counted = experiment.description.knows(self.id) and not (self.applied or asked)
+        data = experiment.description
+        counted = data.knows(self.id) and not (data.digests[self.id] or self.applied or asked)
         if self.digest is None and (not counted or experiment.federation.intact(self.id)):
             self.digest = now
         elif not any(each.remains.get(self.id) == later for each in asked):

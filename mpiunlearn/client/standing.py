@@ -3,6 +3,7 @@
 import msgspec
 
 from mpiunlearn.client.client import Client
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.members import without
 from mpiunlearn.protocol.membership import Membership
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
@@ -34,11 +35,11 @@ def _requests(client: Client) -> list[ClientRequest]:
     view, timeline = client.view, client.view.timeline
     first = {r.key: attempt for attempt in reversed(timeline.attempts) for r in attempt.batch}
     last = {r.key: (r, attempt) for attempt in timeline.attempts for r in attempt.job.requests}
-    crashed = {r.client for r, _ in last.values() if r.cause == "crash"}
+    crashed = {r.client for r, _ in last.values() if r.cause == EventType.CRASH}
     rows = []
     for request, attempt in last.values():
         known = first[request.key].start <= view.tick or view.ledger.get(request.key)
-        covered = attempt.spoiled and request.cause != "crash" and request.client in crashed
+        covered = attempt.spoiled and request.cause != EventType.CRASH and request.client in crashed
         if known and not covered:
             row, job = _row(client, request, _outcome(view, attempt)), attempt.job
             row.method, row.fallback, row.oracle = job.method, job.fallback, job.oracle
@@ -55,7 +56,7 @@ def _row(client: Client, request: Request, outcome: str) -> ClientRequest:
         client=None if request.client == ALL_CLIENTS else request.client,
         cause=request.cause,
         serial=request.serial,
-        scripted=request.cause != "crash" or client.view.timeline.is_scripted(request.client, request.serial),
+        scripted=request.cause != EventType.CRASH or client.view.timeline.is_scripted(request.client, request.serial),
         outcome=outcome,
     )
     row.own = client.accounts.get(request.name, row.own)

@@ -20,7 +20,7 @@ class Tensorboard:
             return
         from torch.utils.tensorboard import SummaryWriter
 
-        stride, resumed_at = -(-experiment.clients // MOST_CLIENTS), folder.manifest["resume_tick"]
+        stride, resumed_at = -(-experiment.clients // MOST_CLIENTS), folder.manifest.resume_tick
         for client in (client for client in clients if client % stride == 0):
             name = re.sub(r"\W+", "-", experiment.names[client])[:40] if experiment.names else ""
             path = folder.tensorboard / f"client-{client:04}-{name}".rstrip("-")

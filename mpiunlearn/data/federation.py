@@ -16,7 +16,7 @@ from mpiunlearn.data.demands import Demands
 from mpiunlearn.data.description import Description
 from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.holdings import Pool, Sites
-from mpiunlearn.data.images import LazyImages, joined, white_of
+from mpiunlearn.data.images import LazyImages, white_of
 from mpiunlearn.data.names import client_number
 from mpiunlearn.data.settings import DataSettings
 from mpiunlearn.data.survey import Survey, summary
@@ -129,14 +129,10 @@ class Federation:
         return self._encoded(rows[_subset(len(rows), limit)], own.classes, encoding, of_a_client=True)
 
     def test(self, limit: int | None = None, encoding: Encoding | None = None, without: Sequence[int] = ()) -> Arrays:
-        """The public test set. Failing that, the held-out rows of all clients but those `without`, who are opened."""
-        if self.description.held_out is None:
-            rows, classes = self.holdings.test(without)
-            rows = rows[(encoding or self.description).outputs_for(classes)[rows.y] >= 0]
-            return self._encoded(rows.anonymous()[_subset(len(rows), limit)], classes, encoding)
-        parts = [self.held_out(client, None, encoding) for client in range(self.clients) if client not in without]
-        chosen = _subset(sum(len(part["y"]) for part in parts), limit)
-        return {key: joined([part[key] for part in parts])[chosen] for key in ("x", "y")}
+        """The test set that all share. If it was held out of owners' rows, those of the clients `without` go."""
+        rows, classes = self.holdings.test(without)
+        rows = rows[(encoding or self.description).outputs_for(classes)[rows.y] >= 0]
+        return self._encoded(rows.anonymous()[_subset(len(rows), limit)], classes, encoding)
 
     def triggered(self, x: Any, encoding: Encoding | None = None) -> Any:
         """These inputs with the backdoor's trigger."""

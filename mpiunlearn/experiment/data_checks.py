@@ -6,6 +6,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.names import listed
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.methods.registry import able_to_forget
+from mpiunlearn.protocol.events import EventType
 
 
 def check_data(experiment: Experiment) -> list[str]:
@@ -41,8 +42,8 @@ def _refuse_classes_without_outputs(experiment: Experiment) -> None:
     present = set(range(experiment.clients)) - script.latecomers
     outputs, public = np.ones(len(data.classes), bool), np.isin(data.classes, data.public_classes)
     for event in script.events:
-        if event.action not in ("join", "rejoin"):
-            present -= set() if event.action == "forget" else {event.client}
+        if not event.action.arrives:
+            present -= set() if event.action == EventType.FORGET else {event.client}
             outputs = public | held[sorted(present)].any(axis=0)
             continue
         if event.after_death:
@@ -123,7 +124,7 @@ def _check_requests(experiment: Experiment, sizes: list[int]) -> None:
     config, method = experiment.config, experiment.policy.method
     for scripted in experiment.script.events:
         serial, client, event = scripted.serial, scripted.client, config.events[scripted.serial]
-        if event.action != "forget":
+        if event.action != EventType.FORGET:
             continue
         if event.scope not in method.scopes:
             raise InputError(

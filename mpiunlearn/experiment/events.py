@@ -9,9 +9,8 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.settings import ClassName, Settings
 from mpiunlearn.data.ids import WrittenId
 from mpiunlearn.data.names import ClientName, client_number
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Event
-
-DEPARTURES = ("leave", "crash", "kill")
 
 
 class EventSettings(Settings):
@@ -40,6 +39,10 @@ class EventSettings(Settings):
         return self
 
     @property
+    def type(self) -> EventType:
+        return EventType(self.action)
+
+    @property
     def scope(self) -> str:
         return "class" if self.classes else "sample" if self.samples or self.ids else "client"
 
@@ -57,11 +60,11 @@ def script_events(events: Sequence[EventSettings], clients: int, rounds: int, na
             mend = f"set {where}.round={rounds}, raise rounds, or drop all events with 'events=[]'"
             raise InputError(f"{where}.round: {event.round} is past the last round, {rounds}; {mend}")
         if event.client is None:
-            script.append(Event(serial, event.round, event.action, ALL_CLIENTS))
+            script.append(Event(serial, event.round, event.type, ALL_CLIENTS))
             continue
         client = client_number(names, clients, event.client, f"{where}.client")
         after_death = event.action == "rejoin" and away.get(client) not in ("leave", "crash")
-        script.append(Event(serial, event.round, event.action, client, lives[client], after_death))
+        script.append(Event(serial, event.round, event.type, client, lives[client], after_death))
         if event.action == "join":
             if away.pop(client, None) != "join":
                 raise InputError(f"{where}: client {event.client} can join only once; after a leave, use rejoin")
@@ -72,7 +75,7 @@ def script_events(events: Sequence[EventSettings], clients: int, rounds: int, na
             lives[client] += 1
         elif client in away:
             raise InputError(f"{where}: client {event.client} has gone by round {event.round}")
-        elif event.action in DEPARTURES:
+        elif event.type.departs:
             away[client] = event.action
         if len(away) == clients:
             raise InputError(f"{where}: no client would be left")

@@ -35,6 +35,7 @@ from mpiunlearn.learning.state import ClientState, RowSource
 from mpiunlearn.learning.tasks.base import Task
 from mpiunlearn.learning.tasks.classification import Classification
 from mpiunlearn.methods.policy import Policy
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.protocol.timeline import Script
 
@@ -242,8 +243,11 @@ class Experiment:
         return outputs[outputs >= 0].tolist()
 
     def scripted_requests(self) -> list[Request]:
-        events = (event for event in self.script.events if event.action not in ("join", "rejoin"))
-        return [Request("forget" if e.action == "forget" else "leave", e.client, e.serial) for e in events]
+        events = (event for event in self.script.events if not event.action.arrives)
+        return [
+            Request(EventType.FORGET if e.action == EventType.FORGET else EventType.LEAVE, e.client, e.serial)
+            for e in events
+        ]
 
     def shard(self, client: int, encoding: Encoding | None = None) -> Arrays:
         """All that the client's file now holds for training."""

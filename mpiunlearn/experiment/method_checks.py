@@ -12,6 +12,7 @@ from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
 from mpiunlearn.methods.exactness import derive
 from mpiunlearn.methods.policy import phases_of, tolerates_staggering
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Actors, Combine, Event, Phase, Request
 from mpiunlearn.traces.registry import by_name
 
@@ -27,7 +28,7 @@ def check_methods(experiment: Experiment) -> list[str]:
         if flaw := next(_flaws(experiment, method), None):
             raise InputError(f"{key}: {flaw}")
         phases = phases_of(method, Situation(config.rounds, 1))
-        if flaw := derive(method, phases, [Request("leave", 0, -1)], experiment.description)[1]:
+        if flaw := derive(method, phases, [Request(EventType.LEAVE, 0, -1)], experiment.description)[1]:
             warnings.append(f"{key}: {flaw}; its receipts will say `exact: false`")
     if policy.fallback and not policy.fallback.can_stand_in:
         raise InputError("unlearning.fallback: a fallback must need nothing from the leaver, as rebuild or retrain")
@@ -68,7 +69,7 @@ def _situations(experiment: Experiment, method: Method) -> Iterator[Situation]:
     yield Situation(rounds, 1)
     by_round: dict[int, list[Event]] = defaultdict(list)
     for event in experiment.script.events:
-        if event.action not in ("join", "rejoin"):
+        if not event.action.arrives:
             by_round[event.round].append(event)
     for first, events in by_round.items():
         # A leaver that acts has a job of its own.
@@ -76,7 +77,7 @@ def _situations(experiment: Experiment, method: Method) -> Iterator[Situation]:
         if method is experiment.policy.method and any(event.client == ALL_CLIENTS for event in events):
             owners.append(experiment.clients)
         # Training goes on while the news of a crash spreads.
-        delay = experiment.clients + 2 if any(event.action in ("crash", "kill") for event in events) else 0
+        delay = experiment.clients + 2 if any(event.action.is_death for event in events) else 0
         for round in range(first, min(first + delay, rounds) + 1):
             yield from (Situation(round, count) for count in owners)
 

@@ -4,6 +4,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.names import listed
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 
 STEP_KEYS = {"momentum", "weight_decay", "augment", "schedule", "warmup", "clip", "class_weights", "loss"}
@@ -12,7 +13,7 @@ STEP_KEYS = {"momentum", "weight_decay", "augment", "schedule", "warmup", "clip"
 def check_solving(experiment: Experiment) -> list[str]:
     config, policy = experiment.config, experiment.policy
     if not policy.solver:
-        rounds = [event.round for event in experiment.script.events if event.action not in ("join", "rejoin")]
+        rounds = [event.round for event in experiment.script.events if not event.action.arrives]
         note = f"once {config.unlearning.method} has served a request, later rounds leave the model as it is"
         return [note] if policy.method.final and min(rounds, default=0) < config.rounds else []
     if not policy.method.final:
@@ -48,9 +49,9 @@ def check_privacy(experiment: Experiment) -> list[str]:
     for phase in experiment.policy.first_round().phases:
         if phase.offer or phase.actors != "builder" or not phase.sum:
             raise InputError(f"privacy: in the phase {phase.name!r}, clients would send more than their noisy sums")
-    forgets = [event for event in experiment.script.events if event.action == "forget"]
+    forgets = [event for event in experiment.script.events if event.action == EventType.FORGET]
     for event in forgets:
-        served = Request("forget", event.client, event.serial).name in data.served_as_encoded
+        served = Request(EventType.FORGET, event.client, event.serial).name in data.served_as_encoded
         if config.events[event.serial].samples and not served:
             raise InputError(
                 f"events.{event.serial}.samples: one more record would shift all later positions, which the noise of"

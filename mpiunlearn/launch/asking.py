@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from mpiunlearn.common.console import say
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.names import class_index, client_number, listed
+from mpiunlearn.data.names import class_index, listed
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import receipt_file
@@ -46,15 +47,13 @@ def ask(
     records that repeat one of the `ids` under another id.
     """
     status, manifest = read_status(folder), folder.manifest
-    names, chosen = manifest["data"]["client_names"], None
-    if client is not None:
-        chosen = client_number(names, manifest["clients"], client, "--client")
+    chosen = None if client is None else manifest.number_of(client, "--client")
     signed = partial(Asked, by=by, reason=reason, purge=purge)
     if ids or classes:
         requests = _of_rows(folder, status, chosen, ids, classes, twins, signed)
     else:
         assert chosen is not None
-        requests = [signed(cause="leave", client=chosen, serial=_life_to_end(folder, status, chosen))]
+        requests = [signed(cause=EventType.LEAVE, client=chosen, serial=_life_to_end(folder, status, chosen))]
     folder.make_private()
     for asked in requests:
         put_on_record(folder, asked)
@@ -82,10 +81,10 @@ def _is_open(folder: RunFolder, request: RequestStatus) -> bool:
 
 def _life_to_end(folder: RunFolder, status: Status, client: int) -> int:
     for request in status.requests:
-        if (request.cause, request.client) == ("leave", client) and _is_open(folder, request):
+        if (request.cause, request.client) == (EventType.LEAVE, client) and _is_open(folder, request):
             return request.serial
     _refuse_the_absent(status, client)
-    due = scripted_for(folder, status, "leave", "crash", "kill")
+    due = scripted_for(folder, status, EventType.LEAVE, EventType.CRASH, EventType.KILL)
     if not set(_staying(folder, status)) - {client} - due:
         raise InputError(
             "--client: with this one and those who are due to go, no client would be left."
@@ -103,8 +102,8 @@ def _refuse_the_absent(status: Status, client: int) -> None:
 
 
 def _staying(folder: RunFolder, status: Status) -> list[int]:
-    going = {r.client for r in status.requests if r.cause != "forget" and (r.round is None or r.outcome == "pending")}
-    crashes = (asked for asked in on_record(folder) if asked.cause == "crash")
+    going = {r.client for r in status.requests if r.cause.departs and (r.round is None or r.outcome == "pending")}
+    crashes = (asked for asked in on_record(folder) if asked.cause == EventType.CRASH)
     going |= {asked.client for asked in crashes if asked.serial >= (status.clients[asked.client].life or 0)}
     return [client.id for client in status.active if client.id not in going]
 
@@ -131,7 +130,7 @@ def _of_rows(
     reached = experiment.within_reach(concerned)
     _refuse_changed_rows(experiment, folder, reached)
     waiting = {request.id for request in status.requests if _is_open(folder, request)}
-    so_far = [Request(*request.key) for request in status.requests if request.cause == "forget"]
+    so_far = [Request(*request.key) for request in status.requests if request.cause == EventType.FORGET]
     what: dict[int, dict[str, Any]]
     if ids:
         unasked, earlier = _records(experiment, folder, ids, client, concerned, reached)
@@ -157,7 +156,8 @@ def _of_rows(
     }
     # Under serials that no request has, since none is taken until all is checked.
     after = so_far + [
-        Request("forget", owner, experiment.asked(event, -1 - n)) for n, (owner, event) in enumerate(events.items())
+        Request(EventType.FORGET, owner, experiment.asked(event, -1 - n))
+        for n, (owner, event) in enumerate(events.items())
     ]
     if reached == staying and not any(len(experiment.remaining(each, after)["y"]) for each in staying):
         raise InputError("no sample would be left to learn from. To forget them all, delete the run's folder")
@@ -166,7 +166,7 @@ def _of_rows(
             _tell_what_stays_of_groups(experiment, owner, event.ids, after)
     return again + [
         signed(
-            cause="forget",
+            cause=EventType.FORGET,
             client=owner,
             serial=new_serial(folder),
             salt=secrets.token_hex(16) if event.ids else "",

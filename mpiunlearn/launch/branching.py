@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.experiment import tracing
-from mpiunlearn.experiment.events import DEPARTURES
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.launch.rejoining import arrivals_agree, new_rejoins, refuse_lost_classes, refuse_the_withdrawn
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Event, Request
 from mpiunlearn.store import checkpoints
@@ -64,7 +64,9 @@ def branch_point(experiment: Experiment, parent: RunFolder) -> int:
 def _lets_rejoin(experiment: Experiment, old: Experiment, memory: Memory, rejoins: list[Event]) -> bool:
     """Whether a checkpoint knows of the crashes that these events follow, and they leave its past as it was."""
     known = {notice.key for notice in memory.notices}
-    return all(("crash", e.client, e.life) in known for e in rejoins) and arrivals_agree(experiment, old, memory)
+    return all((EventType.CRASH, e.client, e.life) in known for e in rejoins) and arrivals_agree(
+        experiment, old, memory
+    )
 
 
 def refuse_returns(experiment: Experiment, parent: RunFolder, tick: int) -> None:
@@ -77,14 +79,15 @@ def refuse_returns(experiment: Experiment, parent: RunFolder, tick: int) -> None
     unlisted = [_as_served(receipt) for receipt in read_receipts(parent) if receipt.id not in listed]
     active = set() if unlisted else {client.id for client in status.active}
     if any(
-        cause == "forget" and max(len(old.config.events), FIRST_SERIAL) <= serial < len(experiment.config.events)
+        cause == EventType.FORGET
+        and max(len(old.config.events), FIRST_SERIAL) <= serial < len(experiment.config.events)
         for cause, _, serial in known
     ):
         raise InputError(f"--from: after `forget --ids` or `--class`, a branch can have {FIRST_SERIAL} events at most")
     for request in status.requests + unlisted:
         due = request.outcome == "served" or request.id in asked
         inherited = request.key in known or (request.first_tick is not None and request.first_tick < tick)
-        returned = request.cause != "forget" and request.outcome == "served" and request.client in active
+        returned = request.cause.departs and request.outcome == "served" and request.client in active
         if due and not inherited and not returned and not _asks_too(experiment, old, request):
             raise InputError(
                 f"--from: {parent.path} was asked to forget {request.in_words}, and this config's events leave that"
@@ -100,14 +103,18 @@ def _as_served(receipt: Receipt) -> RequestStatus:
 
 def _asks_too(experiment: Experiment, old: Experiment, request: RequestStatus) -> bool:
     events = [(e, experiment.event_of(e.serial)) for e in experiment.script.events]
-    if any(event.action in DEPARTURES and event.client == request.client for event, _ in events):
+    if any(event.action.departs and event.client == request.client for event, _ in events):
         return True
-    if request.cause != "forget":
+    if request.cause.departs:
         return False
     ours = [
-        (e, settings) for e, settings in events if e.action == "forget" and e.client in (request.key[1], ALL_CLIENTS)
+        (e, settings)
+        for e, settings in events
+        if e.action == EventType.FORGET and e.client in (request.key[1], ALL_CLIENTS)
     ]
-    classes = {name for e, _ in ours for name in experiment.class_names_of(Request("forget", e.client, e.serial))}
+    classes = {
+        name for e, _ in ours for name in experiment.class_names_of(Request(EventType.FORGET, e.client, e.serial))
+    }
     theirs = old.event_of(request.serial)
     return (
         set(old.class_names_of(Request(*request.key))) <= classes

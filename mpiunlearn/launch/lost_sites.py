@@ -30,10 +30,9 @@ def how_to_forget(folder: RunFolder, clients: list[int], hosts: str = "") -> str
     """Lines to add to an error, with the command that gives up each client. `hosts` is the run's --hosts."""
     if not clients:
         return ""
-    names = folder.manifest["data"]["client_names"]
     lines = ["", "Nobody has been unlearned for this. If a client is gone for good, forget it, and then resume:"]
     for client in clients[:MOST_NAMED]:
-        words = ["mpiunlearn", "forget", str(folder.path), "--client", names[client] if names else str(client)]
+        words = ["mpiunlearn", "forget", str(folder.path), "--client", folder.manifest.name_of(client)]
         lines.append("  " + shlex.join([*words, "--hosts", hosts] if hosts else words))
     if len(clients) > MOST_NAMED:
         lines.append(f"  and likewise for {len(clients) - MOST_NAMED} more")

@@ -7,6 +7,7 @@ import msgspec
 
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.launch.lost_sites import without_files
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import NO_TRACE
 from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.protocol.plan import ALL_CLIENTS
@@ -14,7 +15,7 @@ from mpiunlearn.store import checkpoints
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.damage import resume_point
 from mpiunlearn.store.folder import RunFolder
-from mpiunlearn.store.records import News
+from mpiunlearn.store.records import PendingRequest
 from mpiunlearn.store.requests import Asked, on_record, put_on_record
 from mpiunlearn.store.status import read_status
 from mpiunlearn.store.stored import stored_experiment
@@ -28,11 +29,11 @@ def record_deaths(folder: RunFolder) -> None:
     """
     status = read_status(folder)
     for request in status.requests:
-        if request.cause == "crash" and not request.scripted and request.round is not None:
+        if request.cause == EventType.CRASH and not request.scripted and request.round is not None:
             assert request.client is not None
-            put_on_record(folder, Asked(cause="crash", client=request.client, serial=request.serial))
+            put_on_record(folder, Asked(cause=EventType.CRASH, client=request.client, serial=request.serial))
     waiting = {request.id for request in status.requests if request.outcome != "served"}
-    leaves = [asked for asked in on_record(folder) if asked.cause == "leave" and asked.name in waiting]
+    leaves = [asked for asked in on_record(folder) if asked.cause == EventType.LEAVE and asked.name in waiting]
     if leaves:
         _record_lost_leavers(folder, leaves)
 
@@ -48,20 +49,20 @@ def _record_lost_leavers(folder: RunFolder, leaves: list[Asked]) -> None:
     needed = _needed(folder, tick, news_for(experiment, folder, tick))
     for asked in leaves:
         if asked.client in needed & lost:
-            put_on_record(folder, msgspec.structs.replace(asked, cause="crash"))
+            put_on_record(folder, msgspec.structs.replace(asked, cause=EventType.CRASH))
 
 
 def needed_at_start(folder: RunFolder) -> set[int]:
     """The clients whose data the present launch reads when it starts."""
-    return _needed(folder, folder.manifest["resume_tick"], msgspec.convert(folder.manifest["news"], list[News]))
+    return _needed(folder, folder.manifest.resume_tick, folder.manifest.pending)
 
 
-def _needed(folder: RunFolder, tick: int | None, news: list[News]) -> set[int]:
-    present = range(folder.manifest["clients"]) if tick is None else checkpoints.clients_at(folder, tick)
+def _needed(folder: RunFolder, tick: int | None, news: list[PendingRequest]) -> set[int]:
+    present = range(folder.manifest.clients) if tick is None else checkpoints.clients_at(folder, tick)
     return set(present) - {item.client for item in news if item.needs_nothing}
 
 
-def news_for(experiment: Experiment, folder: RunFolder, tick: int | None) -> list[News]:
+def news_for(experiment: Experiment, folder: RunFolder, tick: int | None) -> list[PendingRequest]:
     if not (requests := on_record(folder)):
         return []
     memory = Memory() if tick is None else checkpoints.common_memory(folder, tick)
@@ -71,15 +72,15 @@ def news_for(experiment: Experiment, folder: RunFolder, tick: int | None) -> lis
     uses_leaver = method.needs_leaver or any(kind.cached for kind in by_name(method.traces).values())
     news = []
     for asked in (asked for asked in requests if asked.key not in known):
-        life, item = timeline.life(asked.client, memory.tick), News.like(asked)
-        if asked.cause == "crash":
+        life, item = timeline.life(asked.client, memory.tick), PendingRequest.like(asked)
+        if asked.cause == EventType.CRASH:
             item.serial = life if asked.client in present else asked.serial
             item.stamp, item.holder = _newest_cache(folder, tick, asked.client, item.serial)
         elif asked.client != ALL_CLIENTS and (
-            asked.client not in present or (asked.cause == "leave" and asked.serial != life)
+            asked.client not in present or (asked.cause == EventType.LEAVE and asked.serial != life)
         ):
             continue  # it concerns an incarnation that is gone or yet to come
-        elif asked.cause == "leave" and not uses_leaver:
+        elif asked.cause == EventType.LEAVE and not uses_leaver:
             item.stamp = memory.tick
         news.append(item)
     return news

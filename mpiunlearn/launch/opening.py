@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
 import msgspec
 import yaml
@@ -22,17 +21,21 @@ from mpiunlearn.experiment.pinning import pinned
 from mpiunlearn.launch.branching import branch_point, inherit, refuse_returns, refuse_unknown_ids
 from mpiunlearn.launch.continuity import edges_of, refuse_changed_data, refuse_differences
 from mpiunlearn.launch.news import news_for, record_deaths
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.store import checkpoints, metrics, releases
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.damage import resume_point
 from mpiunlearn.store.folder import DRAFTS, FORMAT_VERSION, Parent, RunFolder, publish, write_json
+from mpiunlearn.store.manifest import BranchPoint, Departed, Manifest
 from mpiunlearn.store.receipts import drop_receipts_after, read_receipts
-from mpiunlearn.store.records import MEASURES, ClientStatus, News, RequestStatus, Status
+from mpiunlearn.store.records import MEASURES, ClientStatus, PendingRequest, RequestStatus, Status
 from mpiunlearn.store.requests import event_on_record, on_record, purging, read_purged
 from mpiunlearn.store.status import read_records, read_status, status_by_clients
 from mpiunlearn.store.stored import stored_graph
 from mpiunlearn.store.turns import turn
+
+PACKAGES = ("mpiunlearn", "torch", "numpy", "h5py")
 
 
 def experiment_for(
@@ -46,16 +49,16 @@ def experiment_for(
     Otherwise `survey`, if given, asks the sites what they hold.
     """
     earlier = next((run for run in (folder, parent) if run and run.manifest_file.exists()), None)
-    config = pinned(config, earlier.manifest["config"] if earlier else None)
+    config = pinned(config, earlier.manifest.config if earlier else None)
     if not earlier:
         return Experiment(config, surveys=survey(config) if survey and config.data.sites else None)
     # Whether FedAvg goes through a hub was decided when the run began.
-    same_fedavg = config.mixing == earlier.manifest["config"]["mixing"] == "fedavg"
+    same_fedavg = config.mixing == earlier.manifest.config["mixing"] == "fedavg"
     experiment = Experiment(
-        config, stored_graph(earlier) if same_fedavg else None, description=Description(**earlier.manifest["data"])
+        config, stored_graph(earlier) if same_fedavg else None, description=Description(**earlier.manifest.data)
     )
     experiment.look_up = partial(event_on_record, earlier)
-    experiment.recorded_origin = earlier.manifest.get("origin", {})
+    experiment.recorded_origin = earlier.manifest.origin
     refuse_differences(experiment, earlier, "--out" if earlier is folder else "--from")
     return experiment
 
@@ -115,7 +118,7 @@ def reopen_folder(experiment: Experiment, folder: RunFolder) -> None:
     """Get a folder that this process has claimed ready for another launch, from its last whole checkpoint."""
     record_deaths(folder)
     tick, damage = resume_point(folder)
-    _lay_out(experiment, folder, folder, tick, folder.manifest["only_serves"], damage)
+    _lay_out(experiment, folder, folder, tick, folder.manifest.only_serves, damage)
 
 
 def _is_empty(folder: RunFolder) -> bool:
@@ -166,8 +169,9 @@ def _lay_out(
     damage: list[str],
 ) -> None:
     """Safe to repeat after a kill at any point: nothing that the resume tick needs is removed."""
-    parent = source.manifest["parent"] if source is folder else source and {"path": str(source.path), "tick": tick}
+    parent = folder.manifest.parent if source is folder else None
     if source and source is not folder and tick is not None:
+        parent = BranchPoint(path=str(source.path), tick=tick)
         inherit(source, folder, tick)
         releases.inherit(source, folder)
     experiment.look_up = partial(event_on_record, folder)
@@ -185,28 +189,26 @@ def _lay_out(
     if read_purged(folder).checkpoints > (tick or 0):
         folder.purged_file.unlink()  # the requests are served again, and so is their purge
     config = experiment.config.plain()
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "versions": {name: version(name) for name in ("mpiunlearn", "torch", "numpy", "h5py")}
-        | {"python": platform.python_version()},
-        "path": str(folder.path),
-        "config": config,
-        "clients": experiment.clients,
-        "edges": edges_of(experiment),
-        "origin": msgspec.to_builtins(initial_origin(experiment)),
-        "data": asdict(experiment.description),
-        "parent": parent,
-        "resume_tick": tick,
-        "departed": departed,
-        "only_serves": only_serves,
-        "damage": damage,
-        "news": [item.plain() for item in news],
-    }
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        versions={name: version(name) for name in PACKAGES} | {"python": platform.python_version()},
+        path=str(folder.path),
+        config=config,
+        clients=experiment.clients,
+        edges=edges_of(experiment),
+        data=asdict(experiment.description),
+        origin=msgspec.to_builtins(initial_origin(experiment)),
+        parent=parent,
+        resume_tick=tick,
+        departed=departed,
+        pending=news,
+        only_serves=only_serves,
+        damage=damage,
+    )
     if experiment.config.privacy:
-        manifest["family"] = source.manifest["family"] if source else uuid.uuid4().hex
+        manifest.family = source.manifest.family if source else uuid.uuid4().hex
     publish(folder.config_file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
-    write_json(folder.manifest_file, manifest)
-    folder.manifest = manifest
+    folder.write_manifest(manifest)
 
 
 def _standing(experiment: Experiment, source: RunFolder | None, tick: int | None) -> Status:
@@ -218,7 +220,7 @@ def _standing(experiment: Experiment, source: RunFolder | None, tick: int | None
     known = {notice.key for notice in memory.notices}
     for client in range(experiment.clients):
         life = timeline.life(client, now)
-        away = "crashed" if ("crash", client, life) in known else "absent" if client in to_come else "left"
+        away = "crashed" if (EventType.CRASH, client, life) in known else "absent" if client in to_come else "left"
         status.clients.append(ClientStatus(id=client, state="active" if client in present else away, life=life))
     for request in status_by_clients(source).requests if source and now else ():
         if request.first_tick is not None and request.first_tick < now:
@@ -227,20 +229,13 @@ def _standing(experiment: Experiment, source: RunFolder | None, tick: int | None
     return status
 
 
-def _departed(source: RunFolder, tick: int, news: list[News]) -> dict[str, Any]:
+def _departed(source: RunFolder, tick: int, news: list[PendingRequest]) -> dict[int, Departed]:
     """Clients that have left have no checkpoint, so their last figures are handed on here."""
-    departed, present = dict(source.manifest["departed"]), set(checkpoints.clients_at(source, tick))
+    departed, present = dict(source.manifest.departed), set(checkpoints.clients_at(source, tick))
     present -= {item.client for item in news if item.needs_nothing}
     for client, record in read_records(source).items():
         if client not in present:
-            costs = {
-                row.id: row.own.plain()
-                for row in record.requests
-                if row.first_tick is not None and row.first_tick < tick
-            }
-            departed[str(client)] = {
-                "latest": {key: value for key in MEASURES if (value := getattr(record, key)) is not None},
-                "requests": costs,
-                "samples": record.samples,
-            }
+            costs = {row.id: row.own for row in record.requests if row.first_tick is not None and row.first_tick < tick}
+            latest = {key: value for key in MEASURES if (value := getattr(record, key)) is not None}
+            departed[client] = Departed(latest=latest, requests=costs, samples=record.samples)
     return departed

@@ -53,7 +53,7 @@ def run_as_rank(
     if verdict in (Exit.BAD_INPUT, Exit.FAILED):
         world.finalize(START_UP_SECONDS)
         rank.leave(verdict)
-    whole, timeout = True, folder.manifest["config"]["failures"]["timeout"]
+    whole, timeout = True, folder.manifest.timeout
     if not verdict:
         with _log_progress(folder, warnings, progress) if world.rank == 0 else contextlib.nullcontext():
             whole = _serve(world, folder)
@@ -155,7 +155,7 @@ def _give_up(folder: RunFolder, why: str, silent: list[int]) -> bool:
     if "SLURM_STEP_ID" in os.environ and folder.manifest_file.exists():
         if rank.SIGNALLED.is_set():
             slurm.requeue_if_preempted(folder)
-        elif len(relaunch_reasons(folder)) < folder.manifest["config"]["failures"]["relaunches"]:
+        elif len(relaunch_reasons(folder)) < folder.manifest.config["failures"]["relaunches"]:
             note_relaunch(folder, f"{why}; the job asked to be requeued")
             slurm.requeue()
     return True
@@ -194,7 +194,7 @@ def _log_progress(folder: RunFolder, warnings: list[str], progress: Progress) ->
 
     def follow() -> None:
         with progress(folder, warnings) as show:
-            while not done.wait(1 + folder.manifest["clients"] / 100):
+            while not done.wait(1 + folder.manifest.clients / 100):
                 show(read_status(folder))
 
     thread = threading.Thread(target=follow, daemon=True)

@@ -17,6 +17,7 @@ import numpy as np
 
 from mpiunlearn.common.errors import Exit, InputError, RunError
 from mpiunlearn.launch.lost_sites import missing_files, without_files
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
@@ -86,7 +87,7 @@ def kills_to_come(experiment: "Experiment", control: Control, seats: list[Seat])
     A client only plays dead if it shares its rank, or if an earlier launch has killed it.
     """
     alone = {seat.clients[0]: rank for rank, seat in enumerate(seats) if len(seat.clients) == 1}
-    kills = (event for event in experiment.script.events if event.action == "kill" and event.client in alone)
+    kills = (event for event in experiment.script.events if event.action == EventType.KILL and event.client in alone)
     return {alone[event.client]: event.serial for event in kills if not control.has_killed(event.serial)}
 
 
@@ -139,7 +140,7 @@ def serve(world: World, folder: RunFolder, experiment: "Experiment", launch: Lau
         raise RunError(describe_failure(culprit, error)) from error
     if any(client.peer.mode is Mode.FENCED for client in clients):
         leave(Exit.FINISHED if launch.id else Exit.DEGRADED)
-    deaths = [(c.view, n) for c in clients for n in c.view.ledger if n.kind == "crash" and n.key not in known]
+    deaths = [(c.view, n) for c in clients for n in c.view.ledger if n.kind == EventType.CRASH and n.key not in known]
     scripted = all(view.timeline.is_scripted(notice.client, notice.serial) for view, notice in deaths)
     return scripted and not any(map(recorder.control.has_killed, to_come))
 

@@ -3,6 +3,7 @@
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.names import listed
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Notice
 from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.protocol.plan import Event, Request
@@ -20,11 +21,11 @@ def differ_only_in_rejoins(experiment: Experiment, stored: Experiment) -> bool:
     ours, theirs = list(experiment.config.events), list(stored.config.events)
     while ours and theirs and ours[0] == theirs[0]:
         del ours[0], theirs[0]
-    return all(event.action == "rejoin" for event in ours + theirs)
+    return all(event.action == EventType.REJOIN for event in ours + theirs)
 
 
 def new_rejoins(experiment: Experiment, stored: Experiment) -> list[Event]:
-    return [e for e in experiment.script.events if e.action == "rejoin" and e not in stored.script.events]
+    return [e for e in experiment.script.events if e.action == EventType.REJOIN and e not in stored.script.events]
 
 
 def arrivals_agree(experiment: Experiment, stored: Experiment, memory: Memory) -> bool:
@@ -38,8 +39,8 @@ def check_resumed_rejoins(experiment: Experiment, stored: Experiment, folder: Ru
     tick, status = resume_point(folder)[0], read_status(folder)
     memory = Memory() if tick is None else checkpoints.common_memory(folder, tick)
     # The launch will serve first those deaths that are newer than the checkpoint.
-    deaths = {r.key for r in status.requests if r.cause == "crash" and not r.scripted and r.round is not None}
-    deaths |= {asked.key for asked in on_record(folder) if asked.cause == "crash"}
+    deaths = {r.key for r in status.requests if r.cause == EventType.CRASH and not r.scripted and r.round is not None}
+    deaths |= {asked.key for asked in on_record(folder) if asked.cause == EventType.CRASH}
     deaths -= {notice.key for notice in memory.notices}
     notices = [*memory.notices, *(Notice(*key, memory.tick, memory.tick) for key in deaths)]
     timeline = experiment.script.timeline(notices, memory.idle)
@@ -60,7 +61,7 @@ def check_resumed_rejoins(experiment: Experiment, stored: Experiment, folder: Ru
 
 def refuse_the_withdrawn(experiment: Experiment, folder: RunFolder, event: Event) -> None:
     """Also if it crashed before its request was served."""
-    if any(asked.key == ("leave", event.client, event.life) for asked in on_record(folder)):
+    if any(asked.key == (EventType.LEAVE, event.client, event.life) for asked in on_record(folder)):
         raise InputError(
             f"events.{event.serial}: {folder.path} was asked to forget client {experiment.name_of(event.client)},"
             " so it cannot rejoin. To learn from its data again, start a new run"
@@ -71,7 +72,7 @@ def _refuse_unless_it_arrives(
     experiment: Experiment, folder: RunFolder, event: Event, notices: list[Notice], timeline: Timeline
 ) -> None:
     who = f"events.{event.serial}: client {experiment.name_of(event.client)}"
-    if not any(notice.key == ("crash", event.client, event.life) for notice in notices):
+    if not any(notice.key == (EventType.CRASH, event.client, event.life) for notice in notices):
         raise InputError(f"{who} has not crashed in {folder.path}, and a resume can add a rejoin only after a crash")
     if timeline.life(event.client, timeline.end) <= event.life:
         raise InputError(f"{who} crashed before the event that was to take it away, so this rejoin would never happen")
@@ -81,7 +82,7 @@ def refuse_lost_classes(experiment: Experiment, folder: RunFolder, event: Event,
     """A class that only this client held has left the model with it."""
     if tick is None or not experiment.within_reach([event.client]):
         return
-    forgets = [Request(*request.key) for request in read_status(folder).requests if request.cause == "forget"]
+    forgets = [Request(*request.key) for request in read_status(folder).requests if request.cause == EventType.FORGET]
     outputs = stored_encoding(experiment, folder, tick).classes
     own = experiment.federation.own(event.client)
     kept = own.train.y[~experiment.mask(forgets, event.client, own.train.y)]

@@ -21,6 +21,7 @@ from mpiunlearn.launch.rank import kills_to_come
 from mpiunlearn.launch.slurm import requeue_if_preempted
 from mpiunlearn.launch.sweep import sweep
 from mpiunlearn.launch.watch import Watch
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
@@ -55,7 +56,7 @@ class Supervisor:
                 self._give_up(f"{finding.story}, {obstacle}", set.intersection(*suspects[-TRIES_PER_CHECKPOINT:]))
                 return
             reopen_folder(self.experiment, self.folder)
-            tick, relaunches = self.folder.manifest["resume_tick"], relaunches + 1
+            tick, relaunches = self.folder.manifest.resume_tick, relaunches + 1
             note_relaunch(self.folder, f"{story}, from {'the start' if tick is None else f'tick {tick}'}")
 
     def _give_up(self, why: str, keep_dying: set[int]) -> None:
@@ -66,7 +67,9 @@ class Supervisor:
     def _crashed(self) -> set[int]:
         """Those who have died, and whom no event brings back."""
         back = {(event.client, event.life) for event in self.experiment.script.events if event.after_death}
-        return {a.client for a in on_record(self.folder) if a.cause == "crash" and (a.client, a.serial) not in back}
+        return {
+            a.client for a in on_record(self.folder) if a.cause == EventType.CRASH and (a.client, a.serial) not in back
+        }
 
     def _obstacle(self, relaunches: int, unexplained: list[int | None]) -> str | None:
         if not self.cluster.left:
@@ -149,7 +152,7 @@ class Supervisor:
     def _members(self) -> set[int]:
         """The clients that the run still counts on, as far as it knows."""
         folder = self.folder
-        status, tick = read_status(folder, records := read_records(folder)), folder.manifest["resume_tick"]
+        status, tick = read_status(folder, records := read_records(folder)), folder.manifest.resume_tick
         if not records:
             first = self.experiment.script.timeline([]).holders(0)
             return set(first if tick is None else checkpoints.clients_at(folder, tick))
@@ -164,7 +167,7 @@ class Supervisor:
         crashed = sorted(members.intersection(struck) - spared) if launch.unlearns else []
         for client in crashed:
             life = records[client].life if client in records else 0
-            put_on_record(self.folder, Asked(cause="crash", client=client, serial=life, reason=finding.story))
+            put_on_record(self.folder, Asked(cause=EventType.CRASH, client=client, serial=life, reason=finding.story))
         if not crashed:
             return f"{finding.story}; all clients go on"
         return f"{finding.story}; the others unlearn {listed('client', crashed)} and go on"
@@ -172,5 +175,5 @@ class Supervisor:
 
 def _too_late(status: Status) -> set[int]:
     """Clients that died when the others had no round left in which to unlearn them."""
-    late = (r for r in status.requests if r.cause == "crash" and not r.scripted and r.round is None)
+    late = (r for r in status.requests if r.cause == EventType.CRASH and not r.scripted and r.round is None)
     return {request.client for request in late if request.client is not None}

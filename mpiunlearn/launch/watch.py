@@ -27,7 +27,7 @@ class Watch:
     def __init__(self, folder: RunFolder, launch: Launch, cluster: Cluster, show: Callable[[Status], None]) -> None:
         self._folder, self._launch, self._cluster, self._show = folder, launch, cluster, show
         self._control = Control(folder)
-        self._patience = 2 * folder.manifest["config"]["failures"]["timeout"] + EXIT_GRACE
+        self._patience = 2 * folder.manifest.timeout + EXIT_GRACE
         self._started = False
         self._begun = self._last_sign = self._next_look = time.monotonic()
         self._deadline, self._next_call = self._begun + START_UP_SECONDS, self._begun + self._patience

@@ -133,7 +133,7 @@ class Witness:
         rank.leave(Exit.FINISHED)
 
     def _examine(self, elapsed: float) -> None:
-        seen, timeout = self._testimony.ranks, self._folder.manifest["config"]["failures"]["timeout"]
+        seen, timeout = self._testimony.ranks, self._folder.manifest.timeout
         killed = False
         for number, process in list(self._ranks.items()):
             pid, status = os.waitpid(process.pid, os.WNOHANG)

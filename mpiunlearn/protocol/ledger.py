@@ -3,20 +3,22 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-Key = tuple[str, int, int]
+from mpiunlearn.protocol.events import EventType
+
+Key = tuple[EventType, int, int]
 NO_TRACE = -1
 
 
 @dataclass(frozen=True)
 class Notice:
-    """News of a `leave`, `crash`, `forget` or `stop`, or that the builder has `declined` an attempt.
+    """PendingRequest of a `leave`, `crash`, `forget` or `stop`, or that the builder has `declined` an attempt.
 
     `serial` is the client's incarnation, a `forget` event's place in the script, or the tick that was declined.
     `start` is the tick at which all act on it; a scripted event has none, since the script says when.
     `stamp` is the tick at which the traces in `payload` were taken.
     """
 
-    kind: str
+    kind: EventType
     client: int
     serial: int
     tick: int
@@ -33,7 +35,7 @@ class Notice:
         """All that the timeline reads from a notice."""
         if self.start is None:
             return None
-        return self.tick, self.start, self.kind == "crash" and self.stamp != NO_TRACE
+        return self.tick, self.start, self.kind == EventType.CRASH and self.stamp != NO_TRACE
 
     def merged(self, other: "Notice") -> "Notice":
         """The earliest sighting, the latest start and the newest trace."""

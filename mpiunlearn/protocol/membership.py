@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Key, Ledger, Notice
 from mpiunlearn.protocol.members import without
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.protocol.timeline import Attempt, Script, Step
 from mpiunlearn.protocol.topology import Topology
 
-STOP: Key = ("stop", ALL_CLIENTS, 0)
+STOP: Key = (EventType.STOP, ALL_CLIENTS, 0)
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,10 @@ class Membership:
 
     @property
     def may_return(self) -> bool:
-        return any(
-            e.client == self.me and e.action.endswith("join") and e.life >= self.life for e in self.script.events
-        )
+        return any(e.client == self.me and e.action.arrives and e.life >= self.life for e in self.script.events)
 
     def has_crashed(self, client: int) -> bool:
-        return self.ledger.get(("crash", client, self.timeline.life(client, self.tick))) is not None
+        return self.ledger.get((EventType.CRASH, client, self.timeline.life(client, self.tick))) is not None
 
     def survivors(self, members: frozenset[int]) -> frozenset[int]:
         dead = self.timeline.crashed_by(self.tick)
@@ -82,7 +81,7 @@ class Membership:
         """Take a notice in. If it is news, return what to pass on."""
         known = self.ledger.get(notice.key)
         cached = self.cache.get(notice.client)
-        if notice.kind == "crash" and cached and cached.life == notice.serial:
+        if notice.kind == EventType.CRASH and cached and cached.life == notice.serial:
             notice = notice.merged(replace(notice, stamp=cached.stamp, payload=cached.payload))
         news = self.ledger.merge(notice)
         if news is None or news.start is None or (known and known.timing == news.timing):
@@ -133,7 +132,7 @@ class Membership:
         """The state at the start of this tick, without what faster clients have said of later ones."""
         settled = self._settled(self.tick)
         over = {request.key for request, _ in settled}
-        notices = [n for n in self.ledger if n.tick < self.tick and n.kind != "stop"]
+        notices = [n for n in self.ledger if n.tick < self.tick and n.kind != EventType.STOP]
         # Staggered clients idle in different ticks, which must not be written into their common timeline.
         past = [] if self.on_arrival else self.timeline.steps[: self.tick]
         return Memory(

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Notice
 
 Buffer = bytes | memoryview
@@ -124,4 +125,6 @@ def decode(buffer: Buffer | bytearray) -> Message:
         # Tensors are large and short-lived, so they are not copied.
         values[name] = blob if name == "tensors" else bytes(blob)
         start += size
+    if kind == Notice.__name__:
+        values["kind"] = EventType(values["kind"])
     return Message(life, KINDS[kind](**values))

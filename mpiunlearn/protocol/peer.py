@@ -21,6 +21,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from mpiunlearn.protocol.detector import Detector
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import NO_TRACE, Key, Notice
 from mpiunlearn.protocol.members import including, without
 from mpiunlearn.protocol.membership import STOP, Cached, Membership
@@ -134,7 +135,7 @@ class Peer:
         """Clients linger after their last round, long enough to hear of any crash before it."""
         view = self.view
         # A death among those who linger may cut the path of that news, which then takes another.
-        last = max([view.timeline.end, *(notice.tick for notice in view.ledger if notice.kind == "crash")])
+        last = max([view.timeline.end, *(notice.tick for notice in view.ledger if notice.kind == EventType.CRASH)])
         return view.tick > last and view.tick > last + 2 * view.topology.among(view.step.members).horizon
 
     def say_goodbye(self, stopped: bool) -> None:
@@ -151,7 +152,9 @@ class Peer:
     def ask(self, key: Key) -> None:
         """Raise a user's `leave` or `forget`, if it is for this client to do so."""
         view, (cause, client, serial) = self.view, key
-        mine = (client, serial) == (self.me, view.life) if cause == "leave" else client in (self.me, ALL_CLIENTS)
+        mine = (
+            (client, serial) == (self.me, view.life) if cause == EventType.LEAVE else client in (self.me, ALL_CLIENTS)
+        )
         takes_part = self.mode is Mode.ACTIVE and view.tick < view.timeline.end and self.me in view.step.members
         if mine and takes_part and not view.ledger.get(key):
             self._learn(Notice(*key, view.tick, view.start_after(view.tick)))
@@ -162,7 +165,7 @@ class Peer:
         All are waiting for the builder's model, so they hear of this in time to start in the next tick.
         """
         tick = self.view.tick
-        self._learn(Notice("declined", ALL_CLIENTS, tick, tick, tick + 1))
+        self._learn(Notice(EventType.DECLINED, ALL_CLIENTS, tick, tick, tick + 1))
 
     def fall_silent(self) -> None:
         if self.mode is Mode.ACTIVE:
@@ -185,7 +188,7 @@ class Peer:
         self._now, body = now, message.body
         if self.mode.is_final:
             return
-        verdict = self.view.ledger.get(("crash", sender, message.life))
+        verdict = self.view.ledger.get((EventType.CRASH, sender, message.life))
         if verdict and self.mode is Mode.ACTIVE:
             if isinstance(body, Ping):
                 self._send([sender], replace(verdict, stamp=NO_TRACE, payload=b""))
@@ -252,7 +255,7 @@ class Peer:
         if not view.has_crashed(client):
             tick = max(view.tick, min(self._passed.get(client, -1), view.tick) + 1)
             notice = Notice(
-                "crash", client, view.timeline.life(client, view.tick), tick, view.start_after(tick, client)
+                EventType.CRASH, client, view.timeline.life(client, view.tick), tick, view.start_after(tick, client)
             )
             # Should it only be stopped, this is the first thing that it reads on waking.
             self._send([client], notice)
@@ -260,7 +263,7 @@ class Peer:
 
     def _keep(self, client: int, cached: Cached) -> None:
         self.view.cache[client] = cached
-        if verdict := self.view.ledger.get(("crash", client, cached.life)):
+        if verdict := self.view.ledger.get((EventType.CRASH, client, cached.life)):
             self._learn(verdict)
 
     def _learn(self, notice: Notice, source: int | None = None) -> None:
@@ -268,9 +271,9 @@ class Peer:
         if news is None:
             return
         self.heard_of.setdefault(news.key, self._now)
-        if news.key == ("crash", self.me, self.view.life) and self.mode is Mode.SILENT:
+        if news.key == (EventType.CRASH, self.me, self.view.life) and self.mode is Mode.SILENT:
             self.go_dormant()
-        elif news.key == ("crash", self.me, self.view.life) and self.mode is Mode.ACTIVE:
+        elif news.key == (EventType.CRASH, self.me, self.view.life) and self.mode is Mode.ACTIVE:
             self.mode = Mode.FENCED
         elif self.mode is Mode.ACTIVE:
             told = self._relink() | {source if news == notice else None}
@@ -308,7 +311,7 @@ class Peer:
         timeline, ledger = self.view.timeline, self.view.ledger
         for tick in sorted(self._frames):
             if self.me in timeline.at(tick).members and not ledger.get(
-                ("crash", self.me, timeline.life(self.me, tick))
+                (EventType.CRASH, self.me, timeline.life(self.me, tick))
             ):
                 self.mode, self.view.tick, self.view.begun = Mode.ACTIVE, tick, tick - 1
                 return

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Key
 
 ALL_CLIENTS = -1
@@ -21,7 +22,7 @@ class Event:
 
     serial: int
     round: int
-    action: str
+    action: EventType
     client: int
     life: int = 0
     after_death: bool = False
@@ -29,7 +30,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Request:
-    cause: str
+    cause: EventType
     client: int
     serial: int
     owner_present: bool = False
@@ -45,12 +46,12 @@ class Request:
 
     @property
     def departs(self) -> bool:
-        return self.cause != "forget"
+        return self.cause.departs
 
     @property
     def announced(self) -> bool:
         """Whether its owner floods it, rather than a neighbour or nobody."""
-        return self.cause != "crash" and self.client != ALL_CLIENTS and self.traced
+        return self.cause != EventType.CRASH and self.client != ALL_CLIENTS and self.traced
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import NO_TRACE, Key, Notice
 from mpiunlearn.protocol.members import REMEMBERED, including, without
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Event, Job, Phase, Planner, Request
@@ -27,7 +28,7 @@ class Script:
         self, notices: Iterable[Notice], idle: Iterable[int] = (), arrivals: Mapping[Key, int] | None = None
     ) -> "Timeline":
         """`idle` holds ticks that a resumed run spent waiting. Clients that know the same share one timeline."""
-        timed = [n for n in notices if n.start is not None and n.kind != "stop"]
+        timed = [n for n in notices if n.start is not None and n.kind != EventType.STOP]
         key = frozenset((n.key, n.timing) for n in timed), frozenset(idle), frozenset((arrivals or {}).items())
         if key not in self._timelines:
             if len(self._timelines) >= REMEMBERED:
@@ -39,7 +40,7 @@ class Script:
     @cached_property
     def latecomers(self) -> frozenset[int]:
         """Those who are absent until they join."""
-        return frozenset(event.client for event in self.events if event.action == "join")
+        return frozenset(event.client for event in self.events if event.action == EventType.JOIN)
 
 
 @dataclass(frozen=True)
@@ -118,17 +119,17 @@ class Timeline:
         self._idle, self._arrivals = idle, arrivals
         self._waiting = notices
         self._last_start = max((n.start or 0 for n in self._waiting), default=0)
-        self._crashes = [n for n in self._waiting if n.kind == "crash"]
-        self._declines = [n for n in self._waiting if n.kind == "declined"]
-        self._events = [event for event in script.events if event.action in ("leave", "forget")]
-        self._returns = [event for event in script.events if event.action in ("join", "rejoin")]
+        self._crashes = [n for n in self._waiting if n.kind == EventType.CRASH]
+        self._declines = [n for n in self._waiting if n.kind == EventType.DECLINED]
+        self._events = [event for event in script.events if event.action in (EventType.LEAVE, EventType.FORGET)]
+        self._returns = [event for event in script.events if event.action.arrives]
         self._returned: dict[int, list[int]] = {}
         self._members, self._unjoined = without(script.clients, script.latecomers), set(script.latecomers)
         self._training = self._final = script.training() if script.training else None
         self._outdated, self._cut_short = self._training is not None, False
         self._gone: dict[tuple[int, int], str] = {}
         self._carried: list[Request] = []
-        self._forgets = {n.key: n for n in self._waiting if n.kind == "forget"}
+        self._forgets = {n.key: n for n in self._waiting if n.kind == EventType.FORGET}
         self._covered: dict[int, list[Notice]] = {}
         self._round = 0
         while self._extend():
@@ -136,7 +137,7 @@ class Timeline:
         # It is complete, and all the clients of a host ask it the same questions.
         for question in ("at", "begun", "holders", "is_scripted", "is_milestone", "crashed_by"):
             setattr(self, question, cache(getattr(self, question)))
-        self.missed = [Request(n.kind, n.client, n.serial) for n in self._waiting if n.kind == "crash"]
+        self.missed = [Request(n.kind, n.client, n.serial) for n in self._waiting if n.kind == EventType.CRASH]
 
     @property
     def end(self) -> int:
@@ -175,7 +176,7 @@ class Timeline:
     def holders(self, tick: int) -> frozenset[int]:
         """Whose state a checkpoint of this tick needs: the members, and leavers yet to announce."""
         fresh = set(self.begun(tick)) - set(self.begun(tick - 1))
-        leavers = frozenset(r.client for r in fresh if r.cause == "leave" and r.owner_present)
+        leavers = frozenset(r.client for r in fresh if r.cause == EventType.LEAVE and r.owner_present)
         step = self.at(tick)
         arriving = frozenset(() if step.joiner is None else [step.joiner])
         return including(without(step.members, arriving), self._alive(leavers, tick))
@@ -183,7 +184,7 @@ class Timeline:
     def is_scripted(self, client: int, life: int) -> bool:
         """Whether this incarnation's crash is the one that the script asks for, not an earlier death."""
         rounds = [self.at(n.tick).round for n in self._crashes if (n.client, n.serial) == (client, life)]
-        deaths = (e for e in self._script.events if e.action in ("crash", "kill"))
+        deaths = (e for e in self._script.events if e.action.is_death)
         return any((e.client, e.life) == (client, life) and rounds and e.round <= rounds[0] for e in deaths)
 
     def is_milestone(self, tick: int) -> bool:
@@ -223,7 +224,7 @@ class Timeline:
     def _arrive(self, event: Event) -> None:
         self._returns.remove(event)
         self._unjoined.discard(event.client)
-        if event.action == "rejoin":
+        if event.action == EventType.REJOIN:
             self._returned.setdefault(event.client, []).append(self.end)
             self._waiting += self._covered.pop(event.client, [])
         if event.after_death:
@@ -234,9 +235,9 @@ class Timeline:
 
     def _missed_forgets(self, rejoin: Event) -> list[Event]:
         """What the script had this client forget while it was dead."""
-        begun = {r.serial for attempt in self.attempts for r in attempt.batch if r.cause == "forget"}
+        begun = {r.serial for attempt in self.attempts for r in attempt.batch if r.cause == EventType.FORGET}
         own = (e for e in self._script.events if e.client == rejoin.client and e.life <= rejoin.life)
-        return [e for e in own if e.action == "forget" and e.serial not in begun]
+        return [e for e in own if e.action == EventType.FORGET and e.serial not in begun]
 
     def _run_again(self, final: Job) -> None:
         """With no request. If news spoils it, the ticks until that news falls due stay as they were."""
@@ -252,35 +253,39 @@ class Timeline:
         gone = (event.client, event.life) in self._gone
         if event.round > self._round or not self._members:
             return False
-        if event.action == "join" or not gone:
-            return event.action == "join" and not gone
+        if event.action == EventType.JOIN or not gone:
+            return event.action == EventType.JOIN and not gone
         if event.after_death:
-            return self._gone[event.client, event.life] == "crash"
+            return self._gone[event.client, event.life] == EventType.CRASH
         # A process that died unscripted is not there to come back.
-        return self._gone[event.client, event.life] == "leave" or self.is_scripted(event.client, event.life)
+        return self._gone[event.client, event.life] == EventType.LEAVE or self.is_scripted(event.client, event.life)
 
     def _take_due(self) -> list[Request]:
         notices = [n for n in self._waiting if n.start is not None and n.start <= self.end]
         events = [e for e in self._events if e.round <= self._round and self._is_current(e)]
         self._waiting = [n for n in self._waiting if n not in notices]
         self._events = [e for e in self._events if e not in events]
-        due = [Request(e.action, e.client, e.serial if e.action == "forget" else e.life) for e in events]
-        due += [Request(n.kind, n.client, n.serial, traced=self._is_traced(n)) for n in notices if n.kind != "declined"]
-        due = [r for r in due if r.cause != "leave" or (r.client, r.serial) not in self._gone]
+        due = [Request(e.action, e.client, e.serial if e.action == EventType.FORGET else e.life) for e in events]
+        due += [
+            Request(n.kind, n.client, n.serial, traced=self._is_traced(n))
+            for n in notices
+            if n.kind != EventType.DECLINED
+        ]
+        due = [r for r in due if r.cause != EventType.LEAVE or (r.client, r.serial) not in self._gone]
         if notices:
             due, self._carried = due + self._carried, []
             self._outdated, self._cut_short = self._outdated or self._cut_short, False
-        crashed = {r.client for r in due if r.cause == "crash"}
+        crashed = {r.client for r in due if r.cause == EventType.CRASH}
         # A crash covers whatever else its client had asked for, until it comes back with those rows.
         for client in crashed:
             covered = {r.key for r in due if r.client == client} & self._forgets.keys()
             self._covered.setdefault(client, []).extend(self._forgets[key] for key in sorted(covered))
-        unique = {r.key: r for r in due if r.cause == "crash" or r.client not in crashed}
+        unique = {r.key: r for r in due if r.cause == EventType.CRASH or r.client not in crashed}
         return [replace(r, owner_present=self._owner_present(r)) for _, r in sorted(unique.items())]
 
     def _is_traced(self, notice: Notice) -> bool:
         """A client that has left since it asked to forget some rows sends nothing more."""
-        if notice.kind == "crash":
+        if notice.kind == EventType.CRASH:
             return notice.stamp != NO_TRACE
         return self._owner_present(Request(*notice.key))
 
@@ -292,7 +297,7 @@ class Timeline:
 
     def _owner_present(self, request: Request) -> bool:
         if request.departs:
-            return request.cause == "leave" and (request.client, request.serial) not in self._gone
+            return request.cause == EventType.LEAVE and (request.client, request.serial) not in self._gone
         return request.client == ALL_CLIENTS or (request.client, self.life(request.client, self.end)) not in self._gone
 
     def _declined(self, requests: list[Request]) -> Job | None:
@@ -319,7 +324,7 @@ class Timeline:
                 break
             # A leaver stays for as long as a job still needs it.
             needed = {r.client for later in jobs[position:] if later.needs_leaver for r in later.requests}
-            self._depart(r for r in requests if r.cause == "crash" or r.client not in needed)
+            self._depart(r for r in requests if r.cause == EventType.CRASH or r.client not in needed)
             self._place(Attempt(job, self.end - lead, self._round, tuple(requests), again is not None), again)
             self._final = job if job.final else self._training
             # The first round is still to be counted, if it is this job's own.

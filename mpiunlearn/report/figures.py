@@ -77,11 +77,11 @@ class SettingFigures:
             yield "sites", caption, pictures.sites_before_and_after(sites[own & (sites.request == request.id)])
         for request in study.statuses[shown].requests[:1]:
             caption = f"How the request of {request.in_words} spread."
-            yield "graph", caption, pictures.request_spread(manifest["edges"], run.events, request, names)
+            yield "graph", caption, pictures.request_spread(manifest.edges, run.events, request, names)
         yield (
             "classes",
             "Each client's classes.",
-            pictures.client_classes(manifest["data"]["class_counts"], run.classes, names),
+            pictures.client_classes(manifest.data["class_counts"], run.classes, names),
         )
         for trace, quality in self.qualities.items():
             caption = f"Samples of the stayers' {trace} data, above the nearest real sample of their owner."

@@ -20,11 +20,11 @@ CURVES = ["test_accuracy", "forget_accuracy", "backdoor_success", "canary_score"
 def names_of(cell: Cell) -> list[str]:
     """The clients' site names or, without those, their numbers."""
     manifest = cell.folder.manifest
-    return manifest["data"].get("client_names") or [str(client) for client in range(manifest["clients"])]
+    return [manifest.name_of(client) for client in range(manifest.clients)]
 
 
 def _classes_of(cell: Cell) -> list[str]:
-    return cell.folder.manifest["data"]["classes"]
+    return cell.folder.manifest.classes
 
 
 def _key(cell: Cell, *more: str) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def sites_frame(cell: Cell, status: Status, metrics: pd.DataFrame) -> pd.DataFra
     for request in status.served:
         for moment, tick in zip(("before", "after"), request.ticks, strict=True):
             own = wide[wide.tick == tick]
-            if moment == "after" and request.cause != "forget":
+            if moment == "after" and request.cause.departs:
                 own = own[own.client != request.client]
             parts.append(own.assign(**_key(cell, request.id, moment), name=[names[c] for c in own.client]))
     columns = [*KEYS, "client", "name", *wide.columns.drop(["tick", "client"])]
@@ -110,7 +110,7 @@ def sites_frame(cell: Cell, status: Status, metrics: pd.DataFrame) -> pd.DataFra
 def curves_frame(cell: Cell, status: Status, metrics: pd.DataFrame) -> pd.DataFrame:
     """Means over those who never leave. `rounds` count from the first request, unlearning included."""
     start, end = min((request.ticks for request in status.served), default=(0, -1))
-    leavers = [request.client for request in status.requests if request.cause != "forget"]
+    leavers = [request.client for request in status.requests if request.cause.departs]
     rows = metrics[metrics.metric.isin(CURVES) & ~metrics.client.isin(leavers)]
     means = rows.groupby(["metric", "tick"], as_index=False).value.mean()
     means = means.assign(**_key(cell), rounds=means.tick - start, served=means.tick == end)

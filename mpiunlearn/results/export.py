@@ -76,7 +76,7 @@ def _facts(experiment: Experiment, folder: RunFolder, tick: int) -> dict[str, An
 def _clients_in_the_model(folder: RunFolder) -> list[int]:
     """All but those who have not joined yet, and those whose last departure was served exactly."""
     status = read_status(folder)
-    departures = sorted((request for request in status.served if request.cause != "forget"), key=lambda r: r.ticks)
+    departures = sorted((request for request in status.served if request.cause.departs), key=lambda r: r.ticks)
     went_exactly = {request.client: request.exact for request in departures}
     open_cases = {request.client for request in status.requests if request.outcome == "unserved"}
     clients = []

@@ -39,7 +39,7 @@ class Run:
         self._folder = RunFolder(path)
         self.path = self._folder.path
         """The run's folder."""
-        self.config: dict[str, Any] = self._folder.manifest["config"]
+        self.config: dict[str, Any] = self._folder.manifest.config
         """The config as a dict, with every default filled in."""
 
     def __repr__(self) -> str:
@@ -49,7 +49,7 @@ class Run:
     def classes(self) -> list[str]:
         """The classes' names, in the order of the model's outputs."""
         folder = RunFolder(self.path)
-        data = folder.manifest["data"]
+        data = folder.manifest.data
         tick = checkpoints.latest_whole(folder) if "data.classes" in data["from_clients"] else None
         return data["classes"] if tick is None else checkpoints.classes_at(folder, tick)
 

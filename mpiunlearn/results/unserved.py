@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mpiunlearn.common.errors import InputError
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store.checkpoints import latest_whole
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import RequestStatus, Status
@@ -32,7 +33,7 @@ def _refuse_unserved(folder: RunFolder, client: int | None) -> list[str]:
             continue
         if request.outcome == "unserved" and client in request.served_by:
             continue
-        if request.outcome == "unserved" and request.cause == "crash":
+        if request.outcome == "unserved" and request.cause == EventType.CRASH:
             warnings.append(f"this model has not forgotten {request.in_words}, which crashed")
             continue
         raise InputError(
@@ -64,7 +65,7 @@ def _serving_command(folder: RunFolder, request: RequestStatus) -> list[str]:
     """The `forget` that asked for a whole client or for classes. Anything else is served by a resume."""
     asked = next((each for each in on_record(folder) if each.name == request.id), None)
     classes = asked.event["classes"] if asked and asked.event else []
-    if asked is None or not (asked.cause == "leave" or classes):
+    if asked is None or not (asked.cause == EventType.LEAVE or classes):
         return ["mpiunlearn", "run", str(folder.config_file), "--out", str(folder.path)]
     words = ["mpiunlearn", "forget", str(folder.path)]
     if request.client is not None:

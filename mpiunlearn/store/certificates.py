@@ -5,6 +5,7 @@ from collections import defaultdict
 from functools import cache
 from typing import TYPE_CHECKING
 
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder, publish
 from mpiunlearn.store.receipts import predates_input_checks, read_receipts, receipt_file
@@ -36,13 +37,13 @@ def _write_certificate(
     folder: RunFolder, status: Status, receipt: Receipt, receipts: list[Receipt], purged: Purged, purge_due: bool
 ) -> None:
     manifest, source = folder.manifest, receipt_file(folder, receipt.id)
-    names = manifest["data"]["client_names"] or [f"client {client}" for client in range(manifest["clients"])]
+    names = manifest.client_names or [f"client {client}" for client in range(manifest.clients)]
     holders = defaultdict(list)
     for client, model in sorted(receipt.models.items()):
         holders[model].append(names[client])
     active = {client.id for client in status.active}
-    returned, data = receipt.cause != "forget" and receipt.client in active, manifest["data"]
-    settings = manifest["config"]["data"]
+    returned, data = receipt.cause.departs and receipt.client in active, manifest.data
+    settings = manifest.config["data"]
     counts = data["class_counts"] if receipt.client is None else [data["class_counts"][receipt.client]]
     since = (later for later in receipts if later.end_tick >= receipt.end_tick)
     refitted = any(sums.keys() & {"survey", "moments"} for later in since for sums in later.sums.values())
@@ -52,7 +53,7 @@ def _write_certificate(
         thrifty=[f"{names[c]} (ε = {spent:g})" for c, spent in receipt.epsilons.items() if spent != receipt.epsilon],
         owner="every client" if receipt.client is None else names[receipt.client],
         run=folder.path.name,
-        parent=manifest["parent"],
+        parent=manifest.parent,
         holders=dict(holders),
         earlier=sum(tick < receipt.end_tick for tick in checkpoints.ticks(folder)),
         provable=not receipt.stripped and set(receipt.models) <= set(checkpoints.clients_at(folder, receipt.end_tick)),
@@ -65,7 +66,7 @@ def _write_certificate(
         dealt=not settings.get("sites") and settings["partition"]["kind"] != "given",
         covered=any(later.exact and later.end_tick > receipt.end_tick for later in receipts),
         unchecked=predates_input_checks(folder, receipt),
-        pretrained=manifest["config"]["model"].get("pretrained") or manifest["config"]["model"]["weights"],
+        pretrained=manifest.config["model"].get("pretrained") or manifest.config["model"]["weights"],
         receipt_sha256=hashlib.sha256(source.read_bytes()).hexdigest(),
     )
     target = source.with_suffix(".html")
@@ -74,6 +75,6 @@ def _write_certificate(
 
 
 def _is_scripted(folder: RunFolder, receipt: Receipt) -> bool:
-    if receipt.cause == "forget":
-        return receipt.serial < len(folder.manifest["config"]["events"])
-    return receipt.client in scripted_for(folder, None, "leave")
+    if receipt.cause == EventType.FORGET:
+        return receipt.serial < len(folder.manifest.events)
+    return receipt.client in scripted_for(folder, None, EventType.LEAVE)

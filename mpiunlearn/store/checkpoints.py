@@ -13,6 +13,7 @@ import numpy as np
 
 from mpiunlearn.common.arrays import Snapshots, digest_of
 from mpiunlearn.common.errors import InputError, RunError
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Ledger, Notice
 from mpiunlearn.protocol.membership import Cached, Memory
 from mpiunlearn.store import hdf5, packs
@@ -129,11 +130,11 @@ def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) ->
     memory = Memory(
         tick,
         [
-            replace(Notice(*fields), payload=blob(f"notices/{index}"))
-            for index, fields in enumerate(protocol["notices"])
+            replace(Notice(EventType(kind), *fields), payload=blob(f"notices/{index}"))
+            for index, (kind, *fields) in enumerate(protocol["notices"])
         ],
         {neighbour: Cached(life, stamp, blob(f"cache/{neighbour}")) for neighbour, life, stamp in protocol["cache"]},
-        {tuple(key): arrival for key, arrival in protocol["arrivals"]},
+        {(EventType(kind), client, serial): arrival for (kind, client, serial), arrival in protocol["arrivals"]},
         protocol["progress"],
         protocol["idle"],
     )
@@ -145,7 +146,7 @@ def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) ->
 def classes_at(folder: RunFolder, tick: int) -> list[str]:
     """What the outputs of a checkpoint's models stand for. An exact request may have dropped some."""
     encodings = (read(folder, tick, client, False).facts.worker.encoding for client in clients_at(folder, tick))
-    return next(encodings, {}).get("classes", folder.manifest["data"]["classes"])
+    return next(encodings, {}).get("classes", folder.manifest.classes)
 
 
 def rewrite(folder: RunFolder, tick: int, change: Callable[[int, Checkpoint], Checkpoint]) -> None:

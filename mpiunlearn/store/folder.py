@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mpiunlearn.common.errors import InputError, RunError
+from mpiunlearn.store.manifest import Manifest
 from mpiunlearn.store.migrations.manifest import upgrade
 
 FORMAT_VERSION = 3
@@ -139,11 +140,16 @@ class RunFolder:
         return self.path / "ranks.log"
 
     @cached_property
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         if not self.manifest_file.is_file():
             lack = f"it has no {self.manifest_file.name}" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is not a run folder: {lack}; name the folder that `run` got as --out")
-        return upgrade(read_json(self.manifest_file), self.path)
+        return Manifest.parse(upgrade(read_json(self.manifest_file), self.path), self.manifest_file)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        manifest.format_version = FORMAT_VERSION
+        write_json(self.manifest_file, manifest.plain())
+        self.manifest = manifest
 
     def refresh(self) -> None:
         """Read the manifest again at its next use, since another process may have changed it."""
@@ -172,8 +178,8 @@ class RunFolder:
         manifest = self.manifest
         return {
             "format_version": FORMAT_VERSION,
-            "seed": manifest["config"]["seed"],
-            "versions": manifest["versions"],
+            "seed": manifest.seed,
+            "versions": manifest.versions,
         } | more
 
 

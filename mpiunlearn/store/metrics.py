@@ -43,7 +43,7 @@ class ClientMetrics:
 
     def __init__(self, folder: RunFolder, client: int) -> None:
         self._folder, self._client = folder, client
-        self._part = (folder.manifest["resume_tick"] or 0) // TICKS_PER_FILE
+        self._part = (folder.manifest.resume_tick or 0) // TICKS_PER_FILE
         self._rows: dict[str, list[Any]] = {table: [] for table in TABLES}
         self._dirty = False
         if (path := _path(folder, client, self._part)).exists():

@@ -9,8 +9,11 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store import checkpoints, metrics, releases
-from mpiunlearn.store.folder import DRAFTS, RunFolder, publish, sync_directory, write_json
+from mpiunlearn.store.folder import DRAFTS, RunFolder, publish, sync_directory
 from mpiunlearn.store.receipts import strip_receipts
 from mpiunlearn.store.records import Purged, RequestStatus, Status
 from mpiunlearn.store.requests import on_record, purging, read_purged, request_file, scripted_for, write_request
@@ -28,7 +31,7 @@ def purge(folder: RunFolder, status: Status, live: bool) -> Purged:
         return done
     settled = [request for request in saved if request.ticks[1] <= end]
     active = {client.id for client in status.active}
-    gone = {r.client for r in settled if r.cause != "forget" and r.client is not None} - active
+    gone = {r.client for r in settled if r.cause.departs and r.client is not None} - active
     scrubber = Scrubber(end, settled, gone)
     # A relaunch writes the manifest again, from what its supervisor read at the start.
     _purge_manifest(folder, status, scrubber)
@@ -40,7 +43,7 @@ def purge(folder: RunFolder, status: Status, live: bool) -> Purged:
         if earlier < end:
             _delete(checkpoints.directory(folder, earlier))
     for client in (entry.id for entry in status.clients if entry.epsilon):
-        own = {r.serial for r in settled if r.cause == "forget" and r.client in (client, None)}
+        own = {r.serial for r in settled if r.cause == EventType.FORGET and r.client in (client, None)}
         releases.erase(folder, client, None if client in gone else own)
     strip_receipts(folder, end)
     _purge_requests(folder, scrubber)
@@ -88,18 +91,17 @@ def _purge_manifest(folder: RunFolder, status: Status, scrubber: Scrubber) -> No
     tick = next(t for t in checkpoints.ticks(folder) if t >= scrubber.end and checkpoints.whole_facts(folder, t))
     manifest = folder.manifest
     # One that is to rejoin cannot read its rows without its part of the description.
-    for_good = scrubber.gone - scripted_for(folder, status, "rejoin")
-    purged = manifest | {"data": _description(folder, scrubber.settled, for_good, tick)}
-    purged["departed"] = {client: scrubber.departed(int(client), kept) for client, kept in manifest["departed"].items()}
-    if purged != manifest:
-        write_json(folder.manifest_file, purged)
-        folder.refresh()
+    for_good = scrubber.gone - scripted_for(folder, status, EventType.REJOIN)
+    data = _description(folder, scrubber.settled, for_good, tick)
+    departed = {client: scrubber.departed(client, kept) for client, kept in manifest.departed.items()}
+    if (data, departed) != (manifest.data, manifest.departed):
+        folder.write_manifest(replace(manifest, data=data, departed=departed))
 
 
 def _description(folder: RunFolder, settled: list[RequestStatus], gone: set[int], tick: int) -> dict:
     experiment = stored_experiment(folder, initial_weights=False)
     data = experiment.description_after_purge(stored_encoding(experiment, folder, tick))
-    owners = {request.client for request in settled if request.cause == "forget"}
+    owners = {request.client for request in settled if request.cause == EventType.FORGET}
     for client in range(experiment.clients):
         if client in gone or owners & {client, None}:
             data = data.without(client)

@@ -125,7 +125,7 @@ def strip_receipts(folder: RunFolder, end: int) -> None:
 
 def predates_input_checks(folder: RunFolder, receipt: Receipt) -> bool:
     """The first release did not ask whether the forgotten data had decided the model's inputs or classes."""
-    owned = folder.manifest["config"]["data"]["partition"]["kind"] == "given"
+    owned = folder.manifest.config["data"]["partition"]["kind"] == "given"
     return owned and "not_exact" not in read_json(receipt_file(folder, receipt.id))
 
 

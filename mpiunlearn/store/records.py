@@ -7,6 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from mpiunlearn.common.errors import InputError
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import NO_TRACE, Key
 from mpiunlearn.protocol.plan import ALL_CLIENTS
 
@@ -60,7 +61,7 @@ class Subject(Record, kw_only=True):
 
     id: str
     client: int | None
-    cause: str
+    cause: EventType
     client_name: str | msgspec.UnsetType = msgspec.UNSET
     classes: list[int | str] | msgspec.UnsetType = msgspec.UNSET
     samples: list[int] | msgspec.UnsetType = msgspec.UNSET
@@ -210,7 +211,7 @@ class Status(Record, kw_only=True):
     @property
     def not_begun(self) -> set[str]:
         """What `forget` has asked, and no client has taken up."""
-        return {request.id for request in self.requests if request.round is None and request.cause != "crash"}
+        return {request.id for request in self.requests if request.round is None and request.cause != EventType.CRASH}
 
     def mean_of(self, metric: str) -> float | None:
         """A metric's latest value, averaged over the active clients."""
@@ -286,10 +287,10 @@ class CheckpointFacts(Record, kw_only=True):
     latest_tick: int | None
 
 
-class News(Record, kw_only=True):
+class PendingRequest(Record, kw_only=True):
     """A request that a launch serves first of all. With a `stamp`, nothing more is needed of its client."""
 
-    cause: str
+    cause: EventType
     client: int
     serial: int
     stamp: int = NO_TRACE
@@ -298,4 +299,4 @@ class News(Record, kw_only=True):
 
     @property
     def needs_nothing(self) -> bool:
-        return self.cause == "crash" or self.stamp != NO_TRACE
+        return self.cause == EventType.CRASH or self.stamp != NO_TRACE

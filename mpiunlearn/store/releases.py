@@ -5,7 +5,6 @@ so that two draws never count as one. An empty file stands for a release that wa
 """
 
 import contextlib
-import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +16,12 @@ from mpiunlearn.store.folder import RunFolder, publish
 
 def _lineage(folder: RunFolder) -> Iterator[RunFolder]:
     """The run, and those that it was branched from as far as they are still in their places."""
-    family, seen = folder.manifest.get("family"), set()
+    family, seen = folder.manifest.family, set()
     with contextlib.suppress(InputError):
-        while folder.path not in seen and folder.manifest.get("family") == family:
+        while folder.path not in seen and folder.manifest.family == family:
             yield folder
             seen.add(folder.path)
-            folder = RunFolder(folder.manifest["parent"]["path"]) if folder.manifest["parent"] else folder
+            folder = RunFolder(folder.manifest.parent.path) if folder.manifest.parent else folder
 
 
 def _place(folder: RunFolder, client: int) -> Path:
@@ -39,7 +38,8 @@ def count(folder: RunFolder, client: int) -> int:
 
 def left(folder: RunFolder, client: int) -> int:
     """How many more releases the client's budget covers."""
-    return max(0, folder.manifest["config"]["privacy"]["releases"] - count(folder, client))
+    assert folder.manifest.privacy
+    return max(0, folder.manifest.privacy["releases"] - count(folder, client))
 
 
 def find(folder: RunFolder, client: int, key: str) -> hdf5.Arrays | None:
@@ -56,15 +56,10 @@ def write(folder: RunFolder, client: int, key: str, arrays: hdf5.Arrays, forgott
             hdf5.write(path, arrays, folder.stamp(client=client, forgotten=forgotten))
         else:
             publish(path, b"", durable=True)
-        for directory in path.parents[:3]:
-            descriptor = os.open(directory, os.O_RDONLY)
-            with contextlib.suppress(OSError):  # not every file system syncs a directory
-                os.fsync(descriptor)
-            os.close(descriptor)
 
 
 def inherit(parent: RunFolder, folder: RunFolder) -> None:
-    for client in range(parent.manifest["clients"]):
+    for client in range(parent.manifest.clients):
         for path in _files(parent, client):
             if not (copy := _place(folder, client) / path.name).exists():
                 publish(copy, path.read_bytes(), durable=True)

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from mpiunlearn.common.errors import InputError
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Key
 from mpiunlearn.protocol.plan import Request
 from mpiunlearn.store.folder import (
@@ -40,7 +41,7 @@ def _now() -> str:
 class Asked(Record, kw_only=True):
     """`serial` is the incarnation of a client that goes, or the number under which a `forget` has its `event`."""
 
-    cause: str
+    cause: EventType
     client: int
     serial: int
     by: str = ""
@@ -103,7 +104,7 @@ def new_serial(folder: RunFolder) -> int:
     """For a `forget`: one that no event has, and no other command has taken."""
     make_directory(folder.requests)
     taken = [asked.serial + 1 for asked in on_record(folder)]
-    serial = max(FIRST_SERIAL, len(folder.manifest["config"]["events"]), *taken)
+    serial = max(FIRST_SERIAL, len(folder.manifest.events), *taken)
     while True:
         try:
             (folder.requests / f".serial-{serial}").touch(PRIVATE_FILE, exist_ok=False)
@@ -122,7 +123,7 @@ def purging(folder: RunFolder, names: Sequence[str]) -> set[str]:
     """Those of these requests that a purge is to follow."""
     if not names:
         return set()
-    otherwise = folder.manifest["config"]["unlearning"]["purge"] or purges_always(folder)
+    otherwise = folder.manifest.config["unlearning"]["purge"] or purges_always(folder)
     said = {asked.name: asked.purge for asked in on_record(folder) if asked.purge is not None}
     said |= {path.stem: True for path in folder.requests.glob("*.purge")}
     return {name for name in names if said.get(name, otherwise)}
@@ -137,7 +138,7 @@ def read_purged(folder: RunFolder) -> Purged:
 
 def on_record(folder: RunFolder) -> list[Asked]:
     """Each request, with its ids filled in."""
-    found = [Asked(cause="leave", client=client, serial=life, at="") for client, life in leave_markers(folder)]
+    found = [Asked(cause=EventType.LEAVE, client=client, serial=life, at="") for client, life in leave_markers(folder)]
     found += [Asked.parse(read_json(path), path) for path in folder.requests.glob("*.json")]
     list_of = cache(partial(_read_list, folder))
     for asked in found:
@@ -157,7 +158,7 @@ def event_on_record(folder: RunFolder, serial: int) -> dict[str, Any]:
 
 def ids_by_serial(folder: RunFolder) -> dict[int, list[Any]]:
     """The ids of each `forget`, be it an event of the config or on record."""
-    ids = {serial: event.get("ids", []) for serial, event in enumerate(folder.manifest["config"]["events"])}
+    ids = {serial: event.get("ids", []) for serial, event in enumerate(folder.manifest.events)}
     return ids | {asked.serial: asked.ids for asked in on_record(folder) if asked.event}
 
 
@@ -167,11 +168,12 @@ def ids_digest(folder: RunFolder, name: str, ids: Sequence[int | str]) -> str:
     return hashlib.sha256(json.dumps([salt, *ids]).encode()).hexdigest()
 
 
-def scripted_for(folder: RunFolder, status: Status | None, *actions: str) -> set[int]:
+def scripted_for(folder: RunFolder, status: Status | None, *actions: EventType) -> set[int]:
     """The clients for which the config has one of these in store: from the start, or from this status on."""
-    from mpiunlearn.data.names import client_number  # `status` imports this module, and needs no NumPy
-
     manifest = folder.manifest
-    number = partial(client_number, manifest["data"]["client_names"], manifest["clients"], key="events")
     since = 0 if status is None else math.inf if status.state == "finished" else status.round
-    return {number(e["client"]) for e in manifest["config"]["events"] if e["action"] in actions and e["round"] >= since}
+    return {
+        manifest.number_of(e["client"], "events")
+        for e in manifest.events
+        if e["action"] in actions and e["round"] >= since
+    }

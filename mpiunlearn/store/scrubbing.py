@@ -13,6 +13,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
 from mpiunlearn.store.folder import RunFolder, publish, read_json, write_json
+from mpiunlearn.store.manifest import Departed
 from mpiunlearn.store.migrations.reasons import without_values
 from mpiunlearn.store.records import MEASURES, Account, RequestStatus
 
@@ -49,12 +50,12 @@ class Scrubber:
         harmless = np.char.startswith(names, b"seconds") | (since & (names != OF_THE_FORGOTTEN.encode()))
         return harmless & ~np.isin(clients, list(self.gone))
 
-    def departed(self, client: int, entry: Document) -> Document:
+    def departed(self, client: int, entry: Departed) -> Departed:
         """What the manifest keeps of a client that has no checkpoint."""
-        accounts = {name: self._plain_account(client, name, own) for name, own in entry["requests"].items()}
+        accounts = {name: self._account(client, name, own) for name, own in entry.requests.items()}
         if client in self.gone:
-            return entry | {"requests": accounts, "latest": {}, "samples": 0}
-        return entry | {"requests": accounts, "latest": _without_the_forgotten(entry["latest"])}
+            return Departed(requests=accounts)
+        return Departed(requests=accounts, latest=_without_the_forgotten(entry.latest), samples=entry.samples)
 
     def _account(self, client: int, request: str, account: Account) -> Account:
         """A stayer's digests at the `end` are of what its checkpoint holds anyway. All earlier ones go."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from mpiunlearn.common.errors import Exit, InputError
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS
 from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
@@ -90,7 +91,7 @@ def read_status(folder: RunFolder, records: Records | None = None) -> Status:
     asked = {each.name for each in on_record(folder) if each.purge is not None}
     proofs = [request for request in served if request.exact and request.ticks[1] >= purged.checkpoints]
     # A later restart goes back to the initial weights, which may hold an earlier request's data.
-    from_an_export = bool(folder.manifest.get("origin", {}).get("trained_on"))
+    from_an_export = bool(folder.manifest.origin.get("trained_on"))
     for request in served:
         end = request.ticks[1]
         request.purged = end <= purged.checkpoints
@@ -115,21 +116,19 @@ def status_by_clients(folder: RunFolder, records: Records | None = None) -> Stat
     absent = dict(witness.absent) if witness else {}
     present = {client: record for client, record in records.items() if client not in absent}
     error = Control(folder).error()
-    state = "failed" if error else _state(folder, records, present, manifest["clients"] - len(absent))
+    state = "failed" if error else _state(folder, records, present, manifest.clients - len(absent))
     if state == "finished":
         absent |= {client: "crashed" for client, record in present.items() if record.state != "finished"}
-    status = Status(
-        format_version=manifest["format_version"], state=state, rounds=manifest["config"]["rounds"], error=error
-    )
+    status = Status(format_version=manifest.format_version, state=state, rounds=manifest.rounds, error=error)
     status.relaunch_reasons = relaunch_reasons(folder)
     status.relaunches = len(status.relaunch_reasons)
-    start = _start(folder) if len(records) < manifest["clients"] else status
+    start = _start(folder) if len(records) < manifest.clients else status
     then = {entry.id: entry for entry in start.clients}
-    for client in range(manifest["clients"]):
+    for client in range(manifest.clients):
         entry = ClientStatus.like(records.get(client) or then.get(client, Record()), id=client, state="active")
         entry.state = then[client].state if client in then and not witness else absent.get(client, "active")
         status.clients.append(entry)
-    if stated := manifest["config"].get("privacy"):
+    if stated := manifest.privacy:
         from mpiunlearn.common.privacy import PrivacySettings
         from mpiunlearn.store import releases
 
@@ -151,12 +150,12 @@ def status_by_clients(folder: RunFolder, records: Records | None = None) -> Stat
     if state == "finished":
         status.requests += _too_late(records, absent.keys() & present.keys())
     status.requests += _not_begun(folder, status)
-    names = manifest["data"]["client_names"]
+    names = manifest.client_names
     for entry, name in zip(status.clients, names, strict=False):
         entry.name = name
     ids = ids_by_serial(folder) if status.requests else {}
     for request in status.requests:
-        if request.cause == "forget" and ids.get(request.serial):
+        if request.cause == EventType.FORGET and ids.get(request.serial):
             request.ids, request.records = ids[request.serial], len(ids[request.serial])
         if names and request.client is not None:
             request.client_name = names[request.client]
@@ -237,7 +236,9 @@ def _too_late(records: Records, died: set[int]) -> list[RequestStatus]:
     """A death after the client's last round had nobody left to act on it."""
     lives = {client: records[client].life for client in sorted(died)}
     return [
-        RequestStatus(id=f"crash-{c}-{life}", client=c, cause="crash", serial=life, scripted=False, outcome="unserved")
+        RequestStatus(
+            id=f"crash-{c}-{life}", client=c, cause=EventType.CRASH, serial=life, scripted=False, outcome="unserved"
+        )
         for c, life in lives.items()
     ]
 
@@ -247,7 +248,9 @@ def _not_begun(folder: RunFolder, status: Status) -> Iterator[RequestStatus]:
     known = {request.id for request in status.requests}
     for asked in on_record(folder):
         client = None if asked.client == ALL_CLIENTS else status.clients[asked.client]
-        gone = client and (client.state != "active" or (asked.cause == "leave" and (client.life or 0) > asked.serial))
+        gone = client and (
+            client.state != "active" or (asked.cause == EventType.LEAVE and (client.life or 0) > asked.serial)
+        )
         if asked.name not in known and not gone:
             what = {"classes": asked.event["classes"]} if asked.event and asked.event["classes"] else {}
             outcome = "unserved" if status.state == "finished" else "pending"

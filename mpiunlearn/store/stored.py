@@ -28,18 +28,18 @@ from mpiunlearn.store.status import read_status
 def stored_experiment(folder: RunFolder, initial_weights: bool = True) -> Experiment:
     """Reading results needs no file of initial weights, which may be gone, unless it holds a frozen body."""
     manifest = folder.manifest
-    document = overridden(manifest["config"], _moved_inputs(folder))
+    document = overridden(manifest.config, _moved_inputs(folder))
     needed = initial_weights or document["model"].get("trainable", "all") != "all"
     config = load_config(document, None if needed else {"model.weights": None})
-    experiment = Experiment(config, stored_graph(folder), Description(**manifest["data"]))
+    experiment = Experiment(config, stored_graph(folder), Description(**manifest.data))
     experiment.look_up = partial(event_on_record, folder)
-    experiment.recorded_origin = manifest.get("origin", {})
+    experiment.recorded_origin = manifest.origin
     return experiment
 
 
 def stored_graph(folder: RunFolder) -> nx.Graph:
-    graph = nx.empty_graph(folder.manifest["clients"])
-    graph.add_edges_from(folder.manifest["edges"])
+    graph = nx.empty_graph(folder.manifest.clients)
+    graph.add_edges_from(folder.manifest.edges)
     return graph
 
 
@@ -55,8 +55,8 @@ def encoding_in(experiment: Experiment, facts: LearningFacts) -> Encoding:
 
 def _moved_inputs(folder: RunFolder) -> dict[str, str]:
     """Files that a moved run no longer finds are taken to have moved with it."""
-    then, recorded = folder.manifest.get("path", folder.path), flattened(folder.manifest["config"])
-    gone = {key: recorded[key] for key in path_keys(folder.manifest["config"]) if not os.path.exists(recorded[key])}
+    then, recorded = folder.manifest.path, flattened(folder.manifest.config)
+    gone = {key: recorded[key] for key in path_keys(folder.manifest.config) if not os.path.exists(recorded[key])}
     moved = {key: os.path.normpath(folder.path / os.path.relpath(path, then)) for key, path in gone.items()}
     # A site on another node's disk is not found here either way.
     return {key: path for key, path in moved.items() if os.path.exists(path.replace(PLACEHOLDER, "0"))}

@@ -186,7 +186,7 @@ def _as_recorded(config: Config, training: RunFolder) -> Config:
     """A training that exists is kept, though methods have been added or taken away since."""
     if not training.manifest_file.exists():
         return config
-    record = training.manifest["config"]["traces"]["record"]
+    record = training.manifest.config["traces"]["record"]
     return config.model_copy(update={"traces": config.traces.model_copy(update={"record": record})})
 
 

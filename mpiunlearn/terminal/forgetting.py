@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from mpiunlearn.common.console import say
 from mpiunlearn.common.errors import Exit, InputError, RunError
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
@@ -17,8 +18,8 @@ ORPHANS_END_WITHIN = 30.0
 
 def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -> Exit:
     status, names = _status_without_orphans(folder), {asked.name for asked in requests}
-    leavers = {asked.client for asked in requests if asked.cause == "leave"}
-    if leavers & scripted_for(folder, status, "rejoin"):
+    leavers = {asked.client for asked in requests if asked.cause == EventType.LEAVE}
+    if leavers & scripted_for(folder, status, EventType.REJOIN):
         say("warning: an event of the run's config has this client rejoin; it is then learnt from anew", error=True)
     _warn_of_spent_budgets(folder, status, requests)
     if is_live(folder, status):
@@ -49,7 +50,7 @@ def _warn_of_spent_budgets(folder: RunFolder, status: Status, requests: Sequence
         return
     from mpiunlearn.store import releases
 
-    owners = {asked.client for asked in requests if asked.cause == "forget"}
+    owners = {asked.client for asked in requests if asked.cause == EventType.FORGET}
     for client in status.active:
         if owners & {client.id, ALL_CLIENTS} and not releases.left(folder, client.id):
             say(
@@ -61,8 +62,8 @@ def _warn_of_spent_budgets(folder: RunFolder, status: Status, requests: Sequence
 
 def _as_served(folder: RunFolder, names: Iterable[str]) -> set[str]:
     """The ids under which these requests are served. A crash covers the leave of a client that cannot come back."""
-    crashes = (asked for asked in on_record(folder) if asked.cause == "crash")
-    covers = {Request("leave", crash.client, crash.serial).name: crash.name for crash in crashes}
+    crashes = (asked for asked in on_record(folder) if asked.cause == EventType.CRASH)
+    covers = {Request(EventType.LEAVE, crash.client, crash.serial).name: crash.name for crash in crashes}
     return {covers.get(name, name) for name in names}
 
 

@@ -28,11 +28,9 @@ def export(folder: RunFolder, target: Path, client: str | None) -> None:
     \b
     mpiunlearn export runs/demo --to model.safetensors
     """
-    from mpiunlearn.data.names import client_number
     from mpiunlearn.results.export import export_model
 
-    names, clients = folder.manifest["data"]["client_names"], folder.manifest["clients"]
-    number = None if client is None else client_number(names, clients, client, "--client")
+    number = None if client is None else folder.manifest.number_of(client, "--client")
     for warning in export_model(folder, number, target):
         click.echo(f"warning: {warning}", err=True)
     click.echo(f"Wrote {target}")

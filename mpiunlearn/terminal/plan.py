@@ -8,6 +8,7 @@ from mpiunlearn.data.names import listed
 from mpiunlearn.experiment.checks import check
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.experiment.model_checks import check_first_batch, model_lines
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.topology import diameter
 
 
@@ -47,10 +48,10 @@ def show_plan(experiment: Experiment) -> None:
     attempts = experiment.script.timeline([]).attempts
     rows = []
     for event in experiment.script.events:
-        serial = event.serial if event.action == "forget" else event.life
+        serial = event.serial if event.action == EventType.FORGET else event.life
         jobs = (a.job for a in attempts if any(r.key == (event.action, event.client, serial) for r in a.job.requests))
         phases = [f"{phase.rounds} x {phase.name}" for job in jobs for phase in job.phases]
-        unannounced = f"noticed after {config.failures.timeout:g} s" if event.action in ("crash", "kill") else ""
+        unannounced = f"noticed after {config.failures.timeout:g} s" if event.action.is_death else ""
         client = "all" if event.client < 0 else experiment.name_of(event.client)
         rows.append([event.round, client, event.action, ", ".join(phases) or unannounced])
     say(*([table(["round", "client", "action", "then"], rows)] if rows else []), *(f"warning: {w}" for w in warnings))

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 
 from mpiunlearn.common.console import percent, say, table
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.launches import relaunch_reasons
 from mpiunlearn.store.records import RequestStatus, Status
@@ -44,12 +45,9 @@ def relaunch_lines(status: Status) -> list[str]:
 @contextmanager
 def progress(folder: RunFolder, warnings: list[str], plain: bool = False) -> Iterator[Callable[[Status], None]]:
     """Yields a function that shows a status: as a live bar, or as log lines under SLURM or a pipe."""
-    say(*(f"warning: {warning}" for warning in [*warnings, *folder.manifest["damage"]]), error=True)
-    resumed = folder.manifest["resume_tick"]
-    say(
-        f"{folder.manifest['clients']} clients"
-        + ("" if resumed is None else f", from the checkpoint of tick {resumed}")
-    )
+    say(*(f"warning: {warning}" for warning in [*warnings, *folder.manifest.damage]), error=True)
+    resumed = folder.manifest.resume_tick
+    say(f"{folder.manifest.clients} clients" + ("" if resumed is None else f", from the checkpoint of tick {resumed}"))
     clock = _Clock(len(relaunch_reasons(folder)))
     if plain or not Console().is_terminal or "SLURM_JOB_ID" in os.environ:
         yield lambda status: clock.log(status)
@@ -95,7 +93,9 @@ def _batches(requests: list[RequestStatus]) -> list[tuple[str, RequestStatus]]:
     """Whom each is about. Of many clients that went together, one request stands for all."""
     together = defaultdict(list)
     for r in requests:
-        together[r.id if r.cause == "forget" else (r.cause, r.method, r.outcome, r.start_tick, r.end_tick)].append(r)
+        together[
+            r.id if r.cause == EventType.FORGET else (r.cause, r.method, r.outcome, r.start_tick, r.end_tick)
+        ].append(r)
     batches = []
     for batch in together.values():
         if len(batch) > MOST_APART:
@@ -165,7 +165,7 @@ def _by_site(folder: RunFolder, status: Status) -> Table:
 
     latest = max(status.served, key=lambda request: request.ticks[1])
     columns = {"auroc": "AUROC", "balanced_accuracy": "balanced accuracy"}
-    classes = folder.manifest["data"]["classes"]
+    classes = folder.manifest.classes
     columns |= {f"recall/{label}": f"recall of {name}" for label, name in enumerate(classes) if len(classes) <= 4}
     ticks = latest.ticks[1:] if latest.purged else latest.ticks
     values = values_at(folder, ticks)
@@ -179,9 +179,9 @@ def _by_site(folder: RunFolder, status: Status) -> Table:
 
 def _how_to_rejoin(folder: RunFolder, status: Status) -> list[str]:
     """For the clients that were unlearned only because they died."""
-    lost = {r.client for r in status.served if r.cause == "crash" and not r.scripted}
-    lost -= {asked.client for asked in on_record(folder) if asked.cause == "leave"}
-    lost -= scripted_for(folder, status, "rejoin")
+    lost = {r.client for r in status.served if r.cause == EventType.CRASH and not r.scripted}
+    lost -= {asked.client for asked in on_record(folder) if asked.cause == EventType.LEAVE}
+    lost -= scripted_for(folder, status, EventType.REJOIN)
     names = [c.name or c.id for c in status.clients if c.id in lost and c.state == "crashed"]
     more = f" with rounds above {status.rounds}" if status.state == "finished" else ""
     return [
@@ -213,7 +213,7 @@ def summary(folder: RunFolder, status: Status) -> None:
     shown = [name for name in MEASURES if any(name in values for values in means.values())]
     rows = _latest([[label, *(percent(means.get(tick, {}).get(name)) for name in shown)] for label, tick in moments])
     say(table(["mean over stayers", *(MEASURES[name] for name in shown)], rows))
-    if folder.manifest["data"].get("held_out") and status.served and len(status.clients) <= MOST_ROWS:
+    if folder.manifest.data.get("held_out") and status.served and len(status.clients) <= MOST_ROWS:
         say(_by_site(folder, status))
     say(*([requests_table(status)] if status.requests else []), *_purge_lines(status))
     say(*(f"warning: {whom}: {caveat}" for whom, r in served for caveat in r.caveats))

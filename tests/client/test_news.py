@@ -3,6 +3,7 @@
 import pytest
 from support import command, cut_back, hashes, leave
 
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.requests import Asked, put_on_record
 
@@ -44,7 +45,7 @@ def test_a_death_in_mid_request_has_both_served_and_outlasts_a_lost_checkpoint(r
 def test_a_client_that_died_after_its_arrival_does_not_arrive_again(run, tmp_path, events, life, tick):
     config = EVERY_TICK | {"unlearning.method": "retrain", "rounds": 6, "events": events}
     out = cut_back(run(config), tick, tmp_path / "cut")
-    put_on_record(RunFolder(out), Asked(cause="crash", client=1, serial=life))
+    put_on_record(RunFolder(out), Asked(cause=EventType.CRASH, client=1, serial=life))
     result = run(config, out=out)
     assert (set(hashes(result)), result.status["clients"][1]["state"]) == ({0, 2, 3}, "crashed")
     assert [r["outcome"] for r in result.status["requests"] if r["cause"] == "crash"] == ["served"]

@@ -6,10 +6,11 @@ import pandas as pd
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.events import EventSettings
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 
 SITES = ("north", "south", "east")
-EAST_LEAVES = Request("leave", 2, 0)
+EAST_LEAVES = Request(EventType.LEAVE, 2, 0)
 
 
 def patients(site, rows=40):
@@ -47,7 +48,7 @@ def reopened(experiment):
 
 def forget(experiment, **what):
     serial = experiment.asked(EventSettings(round=0, action="forget", **what))
-    return Request("forget", experiment.number_of(what["client"]) if "client" in what else ALL_CLIENTS, serial)
+    return Request(EventType.FORGET, experiment.number_of(what["client"]) if "client" in what else ALL_CLIENTS, serial)
 
 
 def restart(experiment, requests):

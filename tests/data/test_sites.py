@@ -18,6 +18,7 @@ from mpiunlearn.data.ids import read_ids
 from mpiunlearn.data.survey import Survey
 from mpiunlearn.experiment.data_checks import check_data
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 
 
@@ -224,4 +225,4 @@ def test_a_later_request_is_looked_up_by_its_serial(tmp_path):
     experiment = experiment_on(write_sites(tmp_path))
     experiment.look_up = {1000: {"round": 0, "action": "forget", "classes": ["yes"]}}.pop
     for client in range(2):
-        assert set(experiment.remaining(client, [Request("forget", ALL_CLIENTS, 1000)])["y"]) == {0}
+        assert set(experiment.remaining(client, [Request(EventType.FORGET, ALL_CLIENTS, 1000)])["y"]) == {0}

@@ -61,7 +61,7 @@ def test_a_method_that_needs_the_leaver_falls_back_if_its_file_is_gone(sites, tm
 def test_a_stored_run_does_not_unlearn_the_dead_only_because_that_was_the_default(tmp_path):
     shutil.unpack_archive(ROOT / "tests/released/format-2-run.tar.xz", tmp_path)
     assert "on_crash: unlearn" in (tmp_path / "packed/config.yaml").read_text()
-    assert RunFolder(tmp_path / "packed").manifest["config"]["failures"]["on_crash"] == "restart"
+    assert RunFolder(tmp_path / "packed").manifest.config["failures"]["on_crash"] == "restart"
 
 
 class RunsOutOfMemory(Slow):

@@ -10,6 +10,7 @@ from support import PACED, command, cut_back, hashes, leave, status_when
 
 import mpiunlearn
 from mpiunlearn.common.errors import InputError
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.results.run import Run
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.requests import Asked, put_on_record
@@ -28,7 +29,7 @@ def died(run, tmp_path):
 
     def make(config=UNLEARN):
         out = cut_back(run(config), 2, tmp_path / "died")
-        put_on_record(RunFolder(out), Asked(cause="crash", client=1, serial=0))
+        put_on_record(RunFolder(out), Asked(cause=EventType.CRASH, client=1, serial=0))
         return out
 
     return make
@@ -75,7 +76,7 @@ def test_a_rejoin_that_cannot_happen_is_refused(run, died):
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_client_that_asked_to_be_forgotten_does_not_rejoin(run, died, crashes):
     out = died() if crashes else run(UNLEARN).path
-    put_on_record(RunFolder(out), Asked(cause="leave", client=1, serial=0))
+    put_on_record(RunFolder(out), Asked(cause=EventType.LEAVE, client=1, serial=0))
     assert 1 not in hashes(run(UNLEARN, out=out))
     for where in ({"out": out}, {"start_from": out}):
         with pytest.raises(InputError, match="was asked to forget client 1"):
@@ -127,7 +128,7 @@ def test_a_site_returns_by_name_and_without_a_record_that_was_erased(clinics, tm
     experiment = stored_experiment(RunFolder(out))
     (tmp_path / "ids.txt").write_text(str(experiment.shard(east["id"])["id"][0]))
     assert command("forget", out, "--ids", tmp_path / "ids.txt").exit_code == 0
-    put_on_record(RunFolder(out), Asked(cause="crash", client=east["id"], serial=0))
+    put_on_record(RunFolder(out), Asked(cause=EventType.CRASH, client=east["id"], serial=0))
     mpiunlearn.run(config, out, {"rounds": rounds + 1}, quiet=True)
     more = {"rounds": rounds + 2, "events": [leave(rounds + 1, "east", "rejoin")]}
     after = mpiunlearn.run(config, out, more, quiet=True).status["clients"][east["id"]]

@@ -1,11 +1,12 @@
 import ctypes
 
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Notice
 from mpiunlearn.protocol.messages import SMALL_ENVELOPE, Bye, Frame, Message, Ping, bundles, seal, unseal
 
 
 def test_bundles_keep_the_order_and_the_alignment_and_leave_large_frames_alone():
-    bodies = [Ping(3), Notice("crash", 7, 0, 2, 5, 1, b"odd"), Frame(4, tensors=b"abcd" * 3, cache=b"x")]
+    bodies = [Ping(3), Notice(EventType.CRASH, 7, 0, 2, 5, 1, b"odd"), Frame(4, tensors=b"abcd" * 3, cache=b"x")]
     bodies += [Frame(5, tensors=bytes(SMALL_ENVELOPE)), Bye(False), Frame(6, tensors=b"last")]
     sent = [(sender, list(range(sender + 1)), Message(1, body)) for sender, body in enumerate(bodies)]
     envelopes = [seal(*each) for each in sent]

@@ -8,6 +8,7 @@ import pytest
 from simulation import PHASES, RARE, Network, planner, served
 
 from mpiunlearn.experiment.events import EventSettings, script_events
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Notice
 from mpiunlearn.protocol.peer import Mode
 from mpiunlearn.protocol.timeline import Script
@@ -105,10 +106,10 @@ def test_what_a_dead_client_was_to_forget_is_served_when_it_returns():
     forget = EventSettings(round=3, client=1, action="forget", samples=[0])
     events = script_events([forget, EventSettings(round=4, client=1, action="rejoin")], 3, 5)
     script = Script(frozenset(range(3)), 5, events, planner("builder"))
-    timeline = script.timeline([Notice("forget", 1, 1000, 2, 2), Notice("crash", 1, 0, 2, 2)])
+    timeline = script.timeline([Notice(EventType.FORGET, 1, 1000, 2, 2), Notice(EventType.CRASH, 1, 0, 2, 2)])
     assert timeline.at(5).joiner == 1
     assert [a.name for a in timeline.attempts] == ["2 builder crash-1-0", "6 builder forget-1-0 forget-1-1000"]
-    withdrawn = script.timeline([Notice("leave", 1, 0, 2, 2)])
+    withdrawn = script.timeline([Notice(EventType.LEAVE, 1, 0, 2, 2)])
     assert withdrawn.at(withdrawn.end).members == {0, 2}
 
 

@@ -12,6 +12,7 @@ from support import command, leave
 import mpiunlearn
 from mpiunlearn.experiment.exports import export_facts
 from mpiunlearn.experiment.origins import check_origin, limits_of_exactness
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 
 
@@ -58,9 +59,13 @@ def test_the_list_is_handed_on_with_the_weights_of_unknown_origin(clinics, tmp_p
     export = exported(second, tmp_path / "second.safetensors")
     assert sites_in(export) == ["bern", "basel", "graz"]
     experiment = experiment_on(written(tmp_path, BERN="5.csv", linz="4.csv"), model={"weights": export})
-    reasons, assumptions = limits_of_exactness(experiment, [Request("leave", 1, 0)])
+    reasons, assumptions = limits_of_exactness(experiment, [Request(EventType.LEAVE, 1, 0)])
     assert not reasons and "trained on bern, basel, graz" in assumptions[0] and str(foreign) in assumptions[1]
-    for request in (Request("leave", 0, 0), Request("forget", 0, 1000), Request("forget", ALL_CLIENTS, 1000)):
+    for request in (
+        Request(EventType.LEAVE, 0, 0),
+        Request(EventType.FORGET, 0, 1000),
+        Request(EventType.FORGET, ALL_CLIENTS, 1000),
+    ):
         assert "trained on bern," in limits_of_exactness(experiment, [request])[0][0]
 
 
@@ -83,7 +88,7 @@ def test_an_exported_folder_and_data_in_one_place(run, base, pretrained, tmp_pat
     result = run({"data.train_size": 40, "unlearning.method": "retrain"}, model=model, rounds=1)
     folder = exported(result, tmp_path / "export")
     experiment = experiment_on(base["data"], model={"pretrained": folder}, graph={"clients": 4})
-    reasons, assumptions = limits_of_exactness(experiment, [Request("leave", 3, 0)])
+    reasons, assumptions = limits_of_exactness(experiment, [Request(EventType.LEAVE, 3, 0)])
     assert "digits.npz" in reasons[0] and pretrained("vit") in assumptions[0]
 
 

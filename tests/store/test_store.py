@@ -14,6 +14,7 @@ import pytest
 from support import PACED, command, hashes, leave
 
 import mpiunlearn
+from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store import checkpoints, hdf5
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
@@ -112,7 +113,7 @@ def test_a_stop_does_not_wait_for_a_checkpoint_that_was_pruned(config_file, tmp_
 
 def test_a_forget_that_came_too_late_is_recorded(run):
     result = run()
-    put_on_record(RunFolder(result.path), Asked(cause="leave", client=2, serial=0))
+    put_on_record(RunFolder(result.path), Asked(cause=EventType.LEAVE, client=2, serial=0))
     assert result.requests[["client", "outcome"]].values.tolist() == [[2, "unserved"]]
 
 

@@ -9,12 +9,13 @@ SHAPED_THE_MODEL = "the forgotten data had a part in which inputs or outputs the
 
 
 def upgrade(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The manifest with today's description of the data. Its `format_version` stays, until a launch writes it anew."""
-    if "from_clients" in manifest["data"]:
+    """The manifest with today's description of the data."""
+    if manifest["format_version"] >= 3:
         return manifest
     old, config = manifest["data"], manifest["config"]
     owned = bool(config["data"].get("sites")) or config["data"]["partition"]["kind"] == "given"
     data = {key: value for key, value in old.items() if key not in DROPPED}
+    data["client_names"] = old.get("client_names", [])
     data["kind"] = old.get("kind") or ("images" if len(old["shape"]) == 3 else "features")
     data["digests"] = old.get("digests") or [""] * manifest["clients"]
     data["signed"] = old["white"] == 1 if old.get("signed") is None else old["signed"]
@@ -28,7 +29,8 @@ def upgrade(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
         "failures": config["failures"] | {"on_crash": "restart"},
         "model": upgraded_model(config["model"]),
     }
-    return manifest | {"data": data, "config": config}
+    renamed = {"pending": manifest.get("news", []), "path": manifest.get("path", str(folder))}
+    return manifest | renamed | {"data": data, "config": config}
 
 
 def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:

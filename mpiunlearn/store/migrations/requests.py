@@ -16,4 +16,4 @@ def purges_always(folder: RunFolder) -> bool:
 
 def notes_purges(folder: RunFolder) -> bool:
     """Before format 3, nothing recorded that a purge was complete."""
-    return folder.manifest["format_version"] >= 3
+    return folder.manifest.format_version >= 3
