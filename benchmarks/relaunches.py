@@ -50,16 +50,16 @@ def wait_until(job, reached):
     return found
 
 
-def witnesses(folder):
-    return [t for path in folder.control.glob("launch-*") for t in launches.testimonies(folder, path.name[7:])]
+def reports(folder):
+    return [t for path in folder.control.glob("launch-*") for t in launches.host_reports(folder, path.name[7:])]
 
 
 def pids(folder):
     """By client, from the moment that the ranks of the present launch exist."""
     for path in folder.control.glob("launch-*/plan"):
-        seats = launches.read_launch(folder, path.parent.name[7:]).seats
-        found = {seats[rank].clients[0]: seen.pid for t in witnesses(folder) for rank, seen in t.ranks.items()}
-        return found if len(found) == len(seats) else {}
+        placements = launches.read_launch(folder, path.parent.name[7:]).placements
+        found = {placements[rank].clients[0]: seen.pid for t in reports(folder) for rank, seen in t.ranks.items()}
+        return found if len(found) == len(placements) else {}
     return {}
 
 
@@ -86,7 +86,7 @@ def await_moment(job, folder, moment, how, rng):
         wait_until(job, lambda first=first: not first.exists())
     if moment in ("start-up", "relaunch"):
         # A host can be lost as soon as the run has begun, and a rank only once it exists.
-        wait_until(job, lambda: pids(folder) if how == "rank" else len(witnesses(folder)) == 2)
+        wait_until(job, lambda: pids(folder) if how == "rank" else len(reports(folder)) == 2)
         time.sleep(rng.uniform(0, 0.2 if how == "rank" else 3))
     return earlier
 

@@ -15,7 +15,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 import mpiunlearn
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.preprocessing.scaling import Scaling
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 

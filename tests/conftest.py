@@ -9,7 +9,7 @@ from results.stewards import SMALL
 from tiny_models import save_model
 
 import mpiunlearn
-from mpiunlearn.data.standard import load_standard
+from mpiunlearn.data.files.standard import load_standard
 from mpiunlearn.experiment.config import with_overrides
 
 torch.set_num_threads(1)

@@ -69,7 +69,7 @@ class Influence(Client):
     def __init__(self, me, rules, track):
         self.id, self.rules, self.track = me, rules, track
         self.view = Membership(me, rules.script, rules.topology, rules.on_arrival, Memory())
-        self.peer, self.life = Peer(self.view, rules.timeout), 0
+        self.peer, self.incarnation = Peer(self.view, rules.timeout), 0
         self.accounts, self.figures, self.measured_at, self.saved_at = {}, {}, None, None
         self.reached, self.generation, self.traces, self.meter = set(), 0, self, nullcontext
 
@@ -190,7 +190,7 @@ class Network(Host):
                 peer.poll(self.clock)
                 self.at(self.clock + TIMEOUT / 5, number, "poll")
             elif action == "leave":
-                peer.ask((EventType.LEAVE, number, peer.view.life))
+                peer.ask((EventType.LEAVE, number, peer.view.incarnation))
             elif action in ("forget", "forget all"):
                 peer.ask(
                     (EventType.FORGET, number, 1000) if action == "forget" else (EventType.FORGET, ALL_CLIENTS, 1001)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.learning.algorithms.dpsgd import DPSGD
 from mpiunlearn.learning.components import Origin
 from mpiunlearn.learning.executors.plain import Executor

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from mpiunlearn.audit.subject import Subject
+from mpiunlearn.audit.subject import AuditedRun
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.metrics import TABLES
 from mpiunlearn.store.records import COSTS, RequestStatus
@@ -15,7 +15,7 @@ Figures = dict[str, float | int | None]
 
 
 class Costs:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: AuditedRun) -> None:
         self._subject = subject
         self._until: dict[int, Figures] = {}
 

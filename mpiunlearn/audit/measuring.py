@@ -11,9 +11,9 @@ from mpiunlearn.audit import scores
 from mpiunlearn.audit.costs import Costs
 from mpiunlearn.audit.probe import Probe, Scope
 from mpiunlearn.audit.rows import AuditedRequest, Moment, Scores
-from mpiunlearn.audit.subject import Subject
+from mpiunlearn.audit.subject import AuditedRun
 from mpiunlearn.common.console import say
-from mpiunlearn.data.canary import canary_p, canary_score
+from mpiunlearn.data.clients.canary import canary_p, canary_score
 from mpiunlearn.data.names import listed
 from mpiunlearn.protocol.plan import Request
 from mpiunlearn.store.folder import RunFolder, read_json, write_json
@@ -48,7 +48,7 @@ class Auditor:
     """
 
     def __init__(self, first: RunFolder, retrained: Sequence[RunFolder]) -> None:
-        self._retrained = [Subject(folder) for folder in retrained]
+        self._retrained = [AuditedRun(folder) for folder in retrained]
         self._first = self._subject(first)
         self._probes: dict[tuple[Scope, str, bool], Probe] = {}
 
@@ -67,10 +67,10 @@ class Auditor:
         write_json(folder.audit_file, folder.stamp(basis=basis, unread=sorted(unread), requests=rows))
         return requests
 
-    def _subject(self, folder: RunFolder) -> Subject:
-        return next((each for each in self._retrained if each.folder.path == folder.path), None) or Subject(folder)
+    def _subject(self, folder: RunFolder) -> AuditedRun:
+        return next((each for each in self._retrained if each.folder.path == folder.path), None) or AuditedRun(folder)
 
-    def _request(self, subject: Subject, row: RequestStatus, costs: Costs, unread: set[int]) -> AuditedRequest:
+    def _request(self, subject: AuditedRun, row: RequestStatus, costs: Costs, unread: set[int]) -> AuditedRequest:
         request, ticks = Request(*row.key), subject.moments(row)
         scopes = {name: scope for name, tick in ticks.items() if (scope := subject.scope(row, tick)).stayers}
         audited = AuditedRequest(id=row.id, marked=False, moments={}, costs=costs.of(row))
@@ -97,7 +97,7 @@ class Auditor:
             unread.update(missed)
         return audited
 
-    def _probe(self, scope: Scope, subject: Subject, tick: int) -> Probe:
+    def _probe(self, scope: Scope, subject: AuditedRun, tick: int) -> Probe:
         encoding = subject.encoding(tick)
         purged = any(row.purged and Request(*row.key) in scope.requests for row in subject.status.requests)
         if (key := (scope, repr(encoding), purged)) not in self._probes:
@@ -105,7 +105,7 @@ class Auditor:
             self._probes[key] = kind(self._first.experiment, self._first.reach, scope, encoding)
         return self._probes[key]
 
-    def _answers(self, subject: Subject, about: RequestStatus, moment: str, scope: Scope) -> _Answers:
+    def _answers(self, subject: AuditedRun, about: RequestStatus, moment: str, scope: Scope) -> _Answers:
         """Empty for a retrained run that has not come this far."""
         row = subject.served(about.id)
         tick = subject.moments(row).get(moment) if row else None
@@ -120,7 +120,7 @@ class Auditor:
         return _Answers(views, {} if experiment.has_public_test else subject.measured(tick, MEASURED_ON_SITE))
 
     def _limits(
-        self, subject: Subject, row: RequestStatus, scopes: dict[str, Scope], truth: scores.Truth, missed: list[int]
+        self, subject: AuditedRun, row: RequestStatus, scopes: dict[str, Scope], truth: scores.Truth, missed: list[int]
     ) -> list[str]:
         experiment, names = subject.experiment, defaultdict[str | None, list[str]](list)
         for client in missed:

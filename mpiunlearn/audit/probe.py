@@ -10,8 +10,8 @@ from mpiunlearn.audit.reach import Reach
 from mpiunlearn.audit.scores import Predictions, Truth
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.seeds import EVERYONE, generator
-from mpiunlearn.data.encoding import Encoding
-from mpiunlearn.data.images import joined
+from mpiunlearn.data.files.images import joined
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.learning.state import ClientState

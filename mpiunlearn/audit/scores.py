@@ -8,7 +8,7 @@ from sklearn.metrics import accuracy_score
 from sklearn.metrics.pairwise import paired_cosine_distances
 
 from mpiunlearn.audit.membership import Attack, rmia
-from mpiunlearn.data.canary import canary_score
+from mpiunlearn.data.clients.canary import canary_score
 
 Predictions = Mapping[str, np.ndarray]
 GAP_OVER = ("test_accuracy", "retain_accuracy", "forget_accuracy", "mia_auc")

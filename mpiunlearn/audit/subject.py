@@ -8,7 +8,7 @@ from mpiunlearn.audit.probe import Probe, Scope
 from mpiunlearn.audit.reach import Reach
 from mpiunlearn.audit.scores import Predictions
 from mpiunlearn.common.seeds import EVERYONE, generator
-from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.device import choose_device
 from mpiunlearn.protocol.plan import Request
@@ -22,7 +22,7 @@ from mpiunlearn.store.stored import stored_client, stored_encoding, stored_exper
 MOST_STAYERS, FEWEST_STAYERS = 64, 8
 
 
-class Subject:
+class AuditedRun:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.status = folder, read_status(folder)
         self.fingerprint = [self.status.tick, self.status.state, [c.weights_sha256 for c in self.status.clients]]

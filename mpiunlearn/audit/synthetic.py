@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from mpiunlearn.audit.fid import FeatureNetwork, fid
-from mpiunlearn.audit.subject import MOST_STAYERS, Subject
+from mpiunlearn.audit.subject import MOST_STAYERS, AuditedRun
 from mpiunlearn.common.arrays import digest_of, under
 from mpiunlearn.common.console import say
 from mpiunlearn.common.seeds import generator
-from mpiunlearn.data.images import joined
+from mpiunlearn.data.files.images import joined
 from mpiunlearn.learning.device import CPU, choose_device
 from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.samples import LazySamples, Samples
@@ -38,7 +38,7 @@ class Quality:
 
 def assess(folder: RunFolder, name: str, features: FeatureNetwork | None) -> Quality | None:
     """Of the trace `name`, as the clients of the last checkpoint hold it. Nothing that was forgotten is shown."""
-    subject, tick = Subject(folder), checkpoints.latest_whole(folder)
+    subject, tick = AuditedRun(folder), checkpoints.latest_whole(folder)
     if tick is None:
         return None
     holders = checkpoints.clients_at(folder, tick)[:MOST_STAYERS]

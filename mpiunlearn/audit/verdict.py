@@ -1,6 +1,6 @@
 """Put an audited request into plain words.
 
-A witness counts for a method only if it saw the forgotten data in the model from before the request.
+A monitor counts for a method only if it saw the forgotten data in the model from before the request.
 """
 
 import math

@@ -9,7 +9,7 @@ from torch import Tensor
 from mpiunlearn.client.effects import Save
 from mpiunlearn.client.rows import ClientRows, OnRecord
 from mpiunlearn.client.traces import Traces
-from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.components import Origin, Scratch
 from mpiunlearn.learning.executors.plain import Executor
@@ -22,7 +22,7 @@ from mpiunlearn.protocol.plan import Request
 from mpiunlearn.protocol.timeline import Script, Step
 from mpiunlearn.protocol.topology import Topology
 from mpiunlearn.store.checkpoints import Checkpoint
-from mpiunlearn.store.records import Account, CheckpointFacts, LearningFacts
+from mpiunlearn.store.records import Account, CheckpointFacts, StateFacts
 from mpiunlearn.store.stored import encoding_in
 
 
@@ -70,7 +70,7 @@ class Client:
         self.id, self.rules, self.experiment, self.executor = number, rules, experiment, executor
         self.view = Membership(number, rules.script, rules.topology, rules.on_arrival, memory or Memory())
         self.peer = Peer(self.view, rules.timeout)
-        self.life: int | None = self.view.life
+        self.incarnation: int | None = self.view.incarnation
         """The incarnation to which its state belongs; none if the client had gone before a resume."""
 
         self.meter = Meter(executor.device)
@@ -99,7 +99,7 @@ class Client:
         """All that a resume needs. The protocol's part comes with `save`, since the peer may have moved on."""
         state = self.state
         origins = [Origin.OWN_ROWS, Origin.ALL_CLIENTS] + [Origin.FORGOTTEN] * (save.step.attempt is not None)
-        learning = LearningFacts(
+        learning = StateFacts(
             layout=state.network.layout,
             generation=self.generation,
             has_weights=self.has_weights,
@@ -137,7 +137,7 @@ class Client:
             self.state.load(self.traces.usable(saved.arrays, saved.facts.worker.options), Origin.OWN_ROWS)
         self.replays = True
 
-    def _load_rows(self, facts: LearningFacts) -> None:
+    def _load_rows(self, facts: StateFacts) -> None:
         # The rows come first: a new encoding reads them again, and must leave out what has been forgotten.
         self.rows.load(facts)
         self.set_encoding(encoding_in(self.experiment, facts))

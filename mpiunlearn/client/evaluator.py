@@ -8,8 +8,8 @@ from mpiunlearn.client.client import Client
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
-from mpiunlearn.data.canary import canary_score
-from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.clients.canary import canary_score
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.learning.state import ClientState

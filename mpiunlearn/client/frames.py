@@ -9,7 +9,7 @@ from mpiunlearn.client.client import Client
 from mpiunlearn.client.training import finish_round
 from mpiunlearn.common.arrays import pack
 from mpiunlearn.common.errors import RunError
-from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.learning.algorithms.base import Inbox
 from mpiunlearn.learning.executors.plain import Layout
 from mpiunlearn.protocol.messages import Buffer, Frame

@@ -26,7 +26,7 @@ from mpiunlearn.client.effects import (
 )
 from mpiunlearn.client.loop import rounds
 from mpiunlearn.client.recorder import Recorder
-from mpiunlearn.client.standing import record_of
+from mpiunlearn.client.status_record import record_of
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Key
 from mpiunlearn.protocol.messages import Message, size_of

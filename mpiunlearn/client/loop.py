@@ -45,7 +45,7 @@ def ticks(client: Client, end: float = math.inf) -> Loop[None]:
 def _set_up(client: Client) -> Loop[None]:
     """Make the traces that need no training, and book them so that no request is charged for it."""
     view, missing = client.view, client.traces.missing()
-    present = client.id in view.step.members and client.life is not None
+    present = client.id in view.step.members and client.incarnation is not None
     yield Publish(urgent=True, phase="setup" if missing and present else None)
     for name in missing if present else ():
         if not view.stopping:
@@ -64,12 +64,12 @@ def _begin(client: Client) -> Loop[Step | None]:
         peer.say_goodbye(stopped=False)
     if peer.mode is not Mode.ACTIVE or view.stopping:
         return None
-    step, tick, life = peer.begin(), view.tick, view.life
+    step, tick, incarnation = peer.begin(), view.tick, view.incarnation
     owed, begun = peer.owed(), view.timeline.begun(tick)
-    if (yield from _crash_if_scripted(client, step, life)):
+    if (yield from _crash_if_scripted(client, step, incarnation)):
         return None
-    if step.joiner == client.id or client.life not in (life, None):
-        client.life = life
+    if step.joiner == client.id or client.incarnation not in (incarnation, None):
+        client.incarnation = incarnation
         yield Compute(partial(unlearning.arrive, client))
     for request in owed:
         peer.announce(request, (yield Compute(partial(unlearning.announcement, client, request))))
@@ -88,7 +88,7 @@ def _pause(client: Client) -> Loop[None]:
     if tick > timeline.end:
         return
     step, last = timeline.at(tick), timeline.at(tick - 1) if tick else None
-    if timeline.life(client.id, tick) == client.life and step.joiner != client.id:
+    if timeline.incarnation(client.id, tick) == client.incarnation and step.joiner != client.id:
         milestone = timeline.is_milestone(tick)
         if milestone or (last and _calls_for_evaluation(last, step, rules.evaluate_every)):
             known = client.figures if tick == client.measured_at else {}
@@ -124,9 +124,9 @@ def _stop_once_all_have_saved(client: Client) -> Loop[None]:
             peer.say_goodbye(stopped=True)
 
 
-def _crash_if_scripted(client: Client, step: Step, life: int) -> Loop[bool]:
+def _crash_if_scripted(client: Client, step: Step, incarnation: int) -> Loop[bool]:
     for event in client.rules.script.events:
-        mine = (event.client, event.life) == (client.id, life) and client.id in step.members
+        mine = (event.client, event.incarnation) == (client.id, incarnation) and client.id in step.members
         if mine and event.action.is_death and event.round <= step.round:
             yield Publish("waiting", urgent=True)
             client.peer.fall_silent()

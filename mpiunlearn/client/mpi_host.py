@@ -40,7 +40,7 @@ class Unheard(Severed):
 
 
 class MpiHost(Host):
-    """`has_died(client, life)` says whether a silent client is known to be dead in that incarnation.
+    """`has_died(client, incarnation)` says whether a silent client is known to be dead in that incarnation.
 
     If that stays in doubt, the rank gives up.
     """
@@ -130,7 +130,7 @@ class MpiHost(Host):
 
     def die(self, client: Client) -> None:
         """A client that shares its rank with others only plays dead."""
-        if all(other is client or other.life is None for other in self.clients.values()):
+        if all(other is client or other.incarnation is None for other in self.clients.values()):
             with self.busy():
                 self._drain()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -190,7 +190,7 @@ class MpiHost(Host):
 
     def _poll_peers(self) -> None:
         def is_dead(view: Membership, client: int) -> bool:
-            incarnation = client, view.timeline.life(client, view.tick)
+            incarnation = client, view.timeline.incarnation(client, view.tick)
             silent.add(incarnation)
             return incarnation in self._dead
 

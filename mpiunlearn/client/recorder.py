@@ -13,11 +13,11 @@ from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.protocol.peer import Mode
 from mpiunlearn.store import checkpoints, liveness, releases
 from mpiunlearn.store.control import Control
+from mpiunlearn.store.finalising import finalise
 from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.lock import locked_if_free
 from mpiunlearn.store.records import ClientRecord
 from mpiunlearn.store.requests import purging
-from mpiunlearn.store.settling import settle
-from mpiunlearn.store.turns import turn_if_free
 from mpiunlearn.store.writers import ClientFiles, RankFiles, Writer
 
 
@@ -47,7 +47,7 @@ class Recorder:
         for client in self._clients.values():
             self._totals[client.id] = {"seconds_wall": time.monotonic()}
             self._heed_purge(client)
-            if client.life is not None:
+            if client.incarnation is not None:
                 self._evaluator.sets(client)
 
     def _heed_purge(self, client: Client) -> None:
@@ -142,9 +142,9 @@ class Recorder:
             if any(attempt.end <= effect.tick for attempt in effect.timeline.attempts):
                 self._writer.flush()
                 # A rank never waits for a command. What is left now is done at a later checkpoint, or at the end.
-                with turn_if_free(self.folder) as free:
+                with locked_if_free(self.folder) as free:
                     if free:
-                        settle(self.folder)
+                        finalise(self.folder)
 
     def is_due(self, client: Client, effect: Publish) -> bool:
         return effect.urgent or time.monotonic() - self._published[client.id] >= self._writer.interval
@@ -153,12 +153,12 @@ class Recorder:
         if record.state != "running":
             # An evaluation or checkpoint is booked under the next tick, and the last ones have none.
             spent = client.meter.take()
-            if client.life is not None and (spent["evaluate"] or spent["store"]):
+            if client.incarnation is not None and (spent["evaluate"] or spent["store"]):
                 costs = {f"seconds_{activity}": spent[activity] for activity in ("evaluate", "store")}
                 self._add(client, record.tick, record.round, "closing", costs)
             self._tensorboard.rest(client.id)
         with client.meter("store"):
-            if record.member and client.life is not None:
+            if record.member and client.incarnation is not None:
                 state = client.state
                 client.sample_count = len(state.data) if state.has_data else client.rows.count(state.task.encoding)
             record.samples, record.weights_sha256 = client.sample_count, client.state.weights_digest()

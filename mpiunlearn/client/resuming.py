@@ -27,23 +27,23 @@ def clients_from(
     device: torch.device,
     look_up: Callable[[], None] = lambda: None,
 ) -> list[Client]:
-    """Nothing is read of a client that has gone, or that the news lets go without a word.
+    """Nothing is read of a client that has gone, or that a pending request lets go without a word.
 
     `look_up` is called now and then while a frozen body's features are computed.
     """
-    rules, tick, news = (
+    rules, tick, pending = (
         replace(Rules.of(experiment), only_serves=folder.manifest.only_serves),
         folder.manifest.resume_tick,
-        _news(folder),
+        _pending_notices(folder),
     )
     present = set(range(experiment.clients) if tick is None else checkpoints.clients_at(folder, tick))
-    present -= {n.client for n in news if n.kind == EventType.CRASH or n.stamp != NO_TRACE}
+    present -= {n.client for n in pending if n.kind == EventType.CRASH or n.stamp != NO_TRACE}
     common_memory = cache(Memory if tick is None else partial(checkpoints.common_memory, folder, tick))
     clients, executor = [], choose_executor(experiment, device, len(numbers))
     for number in numbers:
         saved = checkpoints.read(folder, tick, number) if number in present and tick is not None else None
         memory = saved.memory if saved else common_memory()
-        memory = replace(memory, notices=[*memory.notices, *news])
+        memory = replace(memory, notices=[*memory.notices, *pending])
         client = Client(number, rules, experiment, executor, memory, partial(on_record, folder))
         if experiment.config.model.trainable == "head":
             client.state.progress = Preparation(folder, number, look_up)
@@ -59,7 +59,7 @@ def clients_from(
                 _ = client.state.reference
         else:
             departed = folder.manifest.departed.get(number, Departed())
-            client.life, client.figures = None, departed.latest
+            client.incarnation, client.figures = None, departed.latest
             client.accounts = copy.deepcopy(departed.requests)
             client.rows.digest = None
             client.sample_count = departed.samples
@@ -67,7 +67,7 @@ def clients_from(
     return clients
 
 
-def _news(folder: RunFolder) -> list[Notice]:
+def _pending_notices(folder: RunFolder) -> list[Notice]:
     tick, notices = folder.manifest.resume_tick or 0, []
     for item in folder.manifest.pending:
         cache = checkpoints.read(folder, tick, item.holder).memory.cache if item.holder is not None else {}

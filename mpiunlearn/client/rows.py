@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.encoding import Encoding
-from mpiunlearn.data.survey import Survey
+from mpiunlearn.data.preprocessing.encoding import Encoding
+from mpiunlearn.data.preprocessing.survey import Survey
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
-from mpiunlearn.store.records import LearningFacts
+from mpiunlearn.store.records import StateFacts
 from mpiunlearn.store.requests import Asked
 
 OnRecord = Callable[[], list[Asked]]
@@ -27,7 +27,7 @@ class ClientRows:
         """Whether traces may have been made of other rows than those behind the digest."""
         self.digest: str | None = data.digests[number] or None
 
-    def load(self, facts: LearningFacts) -> None:
+    def load(self, facts: StateFacts) -> None:
         self.applied, self.digest = list(facts.applied), facts.rows_sha256
 
     @property

@@ -81,13 +81,13 @@ def _givers(client: Client, step: Step) -> frozenset[int]:
     return step.actors if step.phase.actors == "everyone" else step.stayers
 
 
-def _parcel(peer: Peer, step: Step, origin: int) -> Loop[Buffer | None]:
-    yield from until(peer, lambda: origin in peer.parcels() or peer.is_void(step))
-    return peer.parcels().pop(origin, None)
+def _tree_message(peer: Peer, step: Step, origin: int) -> Loop[Buffer | None]:
+    yield from until(peer, lambda: origin in peer.tree_messages() or peer.is_void(step))
+    return peer.tree_messages().pop(origin, None)
 
 
 def _collect(client: Client, step: Step, name: str) -> Loop[Arrays | None]:
-    """The stayers' traces travel up a spanning tree to the builder, one parcel an edge, joined or added on the way."""
+    """The stayers' traces travel up a spanning tree to the builder, one message an edge, joined or added on the way."""
     assert step.phase
     if not step.stayers:
         return None
@@ -100,9 +100,9 @@ def _collect(client: Client, step: Step, name: str) -> Loop[Arrays | None]:
                 account.epsilon = spent
         held = yield Compute(partial(_contribution, client, step, name))
     for child in tree.children(client.id, root):
-        if (parcel := (yield from _parcel(peer, step, child))) is None:
+        if (payload := (yield from _tree_message(peer, step, child))) is None:
             return None
-        yield _exchanging(client, partial(_merge, held, parcel, sums))
+        yield _exchanging(client, partial(_merge, held, payload, sums))
     if client.id != root:
         peer.send_up(tree.parents(root)[client.id], (yield _exchanging(client, partial(pack, held))))
     if step.phase.actors == "builder":
@@ -110,8 +110,8 @@ def _collect(client: Client, step: Step, name: str) -> Loop[Arrays | None]:
     if client.id == root:
         peer.send_to_all(step, (yield _exchanging(client, partial(pack, held))))
         return held
-    parcel = yield from _parcel(peer, step, root)
-    return None if parcel is None else (yield _exchanging(client, partial(unpack, parcel)))
+    payload = yield from _tree_message(peer, step, root)
+    return None if payload is None else (yield _exchanging(client, partial(unpack, payload)))
 
 
 def _from_neighbours(client: Client, step: Step, name: str) -> Loop[Arrays | None]:
@@ -124,9 +124,9 @@ def _from_neighbours(client: Client, step: Step, name: str) -> Loop[Arrays | Non
         part = yield Compute(partial(_contribution, client, step, name))
         client.peer.send_up(leaver, (yield _exchanging(client, partial(pack, part))))
     for giver in sorted(givers) if client.id == leaver else ():
-        if (parcel := (yield from _parcel(client.peer, step, giver))) is None:
+        if (payload := (yield from _tree_message(client.peer, step, giver))) is None:
             return None
-        yield _exchanging(client, partial(_merge, held, parcel, False))
+        yield _exchanging(client, partial(_merge, held, payload, False))
     return held
 
 
@@ -147,11 +147,11 @@ def _contribution(client: Client, step: Step, name: str) -> Arrays:
     return nest(str(client.id), trace) | nest(HELD, held)
 
 
-def _merge(held: Arrays, parcel: Buffer, sums: bool) -> None:
+def _merge(held: Arrays, payload: Buffer, sums: bool) -> None:
     if sums:
-        add_into(held, unpack(parcel))
+        add_into(held, unpack(payload))
     else:
-        held.update(unpack(parcel))
+        held.update(unpack(payload))
 
 
 def _spread(client: Client, step: Step) -> Loop[bool]:
@@ -159,7 +159,7 @@ def _spread(client: Client, step: Step) -> Loop[bool]:
     [source] = step.actors
     if client.id == source:
         client.peer.send_to_all(step, (yield Compute(partial(frames.model, client, step))))
-    elif (model := (yield from _parcel(client.peer, step, source))) is None:
+    elif (model := (yield from _tree_message(client.peer, step, source))) is None:
         return False
     else:
         yield Compute(partial(frames.adopt_model, client, source, model))

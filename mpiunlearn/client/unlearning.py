@@ -8,7 +8,7 @@ import numpy as np
 from mpiunlearn.client.client import Client
 from mpiunlearn.client.training import finish_round, round_steps, torch_seed, traced_steps
 from mpiunlearn.common.arrays import Arrays, nest, pack, under, unpack
-from mpiunlearn.experiment.origins import limits_of_exactness
+from mpiunlearn.experiment.provenance import limits_of_exactness
 from mpiunlearn.learning.algorithms.base import Shares
 from mpiunlearn.learning.components import Origin
 from mpiunlearn.learning.device import describe_processor, seed_torch

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from mpiunlearn.common.settings import ClassName, Settings, UserPath
-from mpiunlearn.data.columns import as_cell, plain
+from mpiunlearn.data.clients.partition import PartitionSettings
+from mpiunlearn.data.files.columns import as_cell, plain
 from mpiunlearn.data.names import misleading_name
-from mpiunlearn.data.partition import PartitionSettings
-from mpiunlearn.data.scaling import Normalise
+from mpiunlearn.data.preprocessing.scaling import Normalise
 
 MIRRORED = ("fashion-mnist", "cifar10", "cifar100")
 TABLES = (".csv", ".tsv", ".parquet")

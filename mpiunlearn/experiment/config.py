@@ -11,8 +11,8 @@ from mpiunlearn.common.documents import flattened, locate, overridden, read_mapp
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.privacy import PrivacySettings
 from mpiunlearn.common.settings import Fraction, Settings, canonical
-from mpiunlearn.data.backdoor import BackdoorSettings
-from mpiunlearn.data.canary import CanarySettings
+from mpiunlearn.data.clients.backdoor import BackdoorSettings
+from mpiunlearn.data.clients.canary import CanarySettings
 from mpiunlearn.data.settings import STANDARDISED, DataSettings, is_table
 from mpiunlearn.experiment.events import EventSettings
 from mpiunlearn.experiment.graphs import GraphSettings

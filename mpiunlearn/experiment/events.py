@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, model_validator
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.settings import ClassName, Settings
-from mpiunlearn.data.ids import WrittenId
+from mpiunlearn.data.files.ids import WrittenId
 from mpiunlearn.data.names import ClientName, client_number
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Event
@@ -49,7 +49,7 @@ class EventSettings(Settings):
 
 def script_events(events: Sequence[EventSettings], clients: int, rounds: int, names: Sequence[str] = ()) -> list[Event]:
     """The events in time order, each tied to an incarnation. An impossible story is refused."""
-    script, lives = [], [0] * clients
+    script, incarnations = [], [0] * clients
     joins = ((serial, e.client) for serial, e in enumerate(events) if e.action == "join" and e.client is not None)
     away = {client_number(names, clients, client, f"events.{serial}.client"): "join" for serial, client in joins}
     if len(away) == clients:
@@ -64,7 +64,7 @@ def script_events(events: Sequence[EventSettings], clients: int, rounds: int, na
             continue
         client = client_number(names, clients, event.client, f"{where}.client")
         after_death = event.action == "rejoin" and away.get(client) not in ("leave", "crash")
-        script.append(Event(serial, event.round, event.type, client, lives[client], after_death))
+        script.append(Event(serial, event.round, event.type, client, incarnations[client], after_death))
         if event.action == "join":
             if away.pop(client, None) != "join":
                 raise InputError(f"{where}: client {event.client} can join only once; after a leave, use rejoin")
@@ -72,7 +72,7 @@ def script_events(events: Sequence[EventSettings], clients: int, rounds: int, na
             raise InputError(f"{where}: client {event.client} has not joined by round {event.round}")
         elif event.action == "rejoin":
             away.pop(client, None)
-            lives[client] += 1
+            incarnations[client] += 1
         elif client in away:
             raise InputError(f"{where}: client {event.client} has gone by round {event.round}")
         elif event.type.departs:

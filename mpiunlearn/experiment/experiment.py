@@ -12,17 +12,17 @@ import torch
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
-from mpiunlearn.data.canary import Canaries
-from mpiunlearn.data.comparing import reconciled, screen_pool
-from mpiunlearn.data.description import Description
-from mpiunlearn.data.encoding import Encoding
-from mpiunlearn.data.federation import Federation
-from mpiunlearn.data.holdings import Pool
-from mpiunlearn.data.ids import RecordId, owners_of
-from mpiunlearn.data.images import joined
+from mpiunlearn.data.checks.between_sites import reconciled, screen_pool
+from mpiunlearn.data.checks.twins import twins_of
+from mpiunlearn.data.clients.canary import Canaries
+from mpiunlearn.data.clients.federation import Federation
+from mpiunlearn.data.clients.sources import Pool
+from mpiunlearn.data.files.ids import RecordId, owners_of
+from mpiunlearn.data.files.images import joined
 from mpiunlearn.data.names import client_number
-from mpiunlearn.data.survey import Survey, survey
-from mpiunlearn.data.twins import twins_of
+from mpiunlearn.data.preprocessing.description import Description
+from mpiunlearn.data.preprocessing.encoding import Encoding
+from mpiunlearn.data.preprocessing.survey import Survey, survey
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.events import EventSettings, script_events
 from mpiunlearn.experiment.graphs import build_graph

@@ -7,8 +7,8 @@ from mpiunlearn.client.local_host import LocalHost
 from mpiunlearn.client.recorder import Recorder
 from mpiunlearn.client.resuming import clients_from
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.launch.rank import describe_failure
-from mpiunlearn.launch.slurm import requeue_if_preempted
+from mpiunlearn.launch.cluster.slurm import requeue_if_preempted
+from mpiunlearn.launch.ranks.rank import describe_failure
 from mpiunlearn.learning.device import choose_device, set_up
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder

@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.experiment.checks import check
+from mpiunlearn.experiment.checks.everything import check
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.launch.cluster import Cluster
+from mpiunlearn.launch.cluster.cluster import Cluster
+from mpiunlearn.launch.cluster.surveying import survey_on
 from mpiunlearn.launch.in_process import run_in_process
-from mpiunlearn.launch.opening import experiment_for, open_folder
-from mpiunlearn.launch.supervisor import Supervisor
-from mpiunlearn.launch.surveying import survey_on
+from mpiunlearn.launch.opening.folder import experiment_for, open_folder
+from mpiunlearn.launch.supervision.supervisor import Supervisor
 from mpiunlearn.learning.device import choose_device
 from mpiunlearn.store.control import Control
+from mpiunlearn.store.finalising import finalise
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.records import Status
-from mpiunlearn.store.settling import settle
 from mpiunlearn.store.status import read_status
 from mpiunlearn.store.stored import stored_experiment
 
@@ -76,7 +76,7 @@ def _carry_out(
     for host in sorted(cluster.lost) if cluster else ():
         warnings.append(f"the host {host} does not answer, so its clients start on the others")
     if not open_folder(experiment, folder, parent, supervises=True, only_serves=only_serves):
-        settle(folder)  # a kill may have cut that short
+        finalise(folder)  # a kill may have cut that short
         return read_status(folder)
     control, tried = Control(folder), set[str]()
     while True:
@@ -93,7 +93,7 @@ def _carry_out(
             folder.make_private()
         if control.error():
             return read_status(folder)
-        settle(folder)
+        finalise(folder)
         # Whoever asked while this process owned the folder was told that the run would see to it.
         status, warnings = read_status(folder), []
         ended_by_itself = not control.stop_requested() and (status.state == "finished" or only_serves)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from mpiunlearn.common.arrays import Arrays, digest_of, nest, under
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import generator
-from mpiunlearn.data.encoding import Encoding
-from mpiunlearn.data.survey import Survey
+from mpiunlearn.data.preprocessing.encoding import Encoding
+from mpiunlearn.data.preprocessing.survey import Survey
 from mpiunlearn.learning.components import Component, NamedTensors, OptimiserState, Origin
 from mpiunlearn.learning.optimisers import Optimiser
 from mpiunlearn.learning.samples import Samples

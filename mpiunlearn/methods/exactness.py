@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from mpiunlearn.data.description import Description
 from mpiunlearn.data.names import listed
+from mpiunlearn.data.preprocessing.description import Description
 from mpiunlearn.methods.base import Method
 from mpiunlearn.methods.ensemble import Ensemble
 from mpiunlearn.protocol.plan import Phase, Request

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, field_validator, model_validator
 
 from mpiunlearn.common.errors import suggestion
 from mpiunlearn.common.settings import Settings, canonical
-from mpiunlearn.data.description import Description
+from mpiunlearn.data.preprocessing.description import Description
 from mpiunlearn.methods.base import Method, Situation
 from mpiunlearn.methods.exactness import derive, derives_again
 from mpiunlearn.methods.registry import BUILT_IN, check_traces, method_class

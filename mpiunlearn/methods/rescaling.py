@@ -1,6 +1,6 @@
 """Where the clients' rows decided the model's inputs or outputs, an exact restart first derives those again."""
 
-from mpiunlearn.data.survey import Survey
+from mpiunlearn.data.preprocessing.survey import Survey
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
 from mpiunlearn.traces.survey import SURVEY

@@ -22,7 +22,7 @@ from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
 from mpiunlearn.methods.rebuild import Rebuild
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
-from mpiunlearn.traces.tally import LENGTH, POINT, SUMS, Frame, upper
+from mpiunlearn.traces.tally import LENGTH, POINT, SUMS, FeatureRange, upper
 
 SOLVED, DRAWN = 2**-21, 2**-16
 """How far two processors' weights may differ, relative to their size: the head's, and those of the random body."""
@@ -103,7 +103,7 @@ def discriminant(total: Arrays, options: Tally.Options, with_bias: bool = True) 
     """The head's weight and bias, in float64."""
     if total["bound"] >= 2**63 // POINT:
         raise RunError("the stayers' tallies are too large to be added up in 64 bits")
-    frame, deviation = Frame.decoded(total), math.sqrt(total["variance"].item() / POINT)
+    frame, deviation = FeatureRange.decoded(total), math.sqrt(total["variance"].item() / POINT)
     gram, sums, counts = (torch.from_numpy(total[name] / LENGTH**2) for name in SUMS)
     size, present = sums.shape[1], counts > 3 * deviation
     weight, bias = torch.zeros_like(sums), torch.full_like(counts, NEVER)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpiunlearn.common.arrays import Arrays
-from mpiunlearn.data.survey import Survey
+from mpiunlearn.data.preprocessing.survey import Survey
 from mpiunlearn.learning.network import Network
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.learning.state import ClientState

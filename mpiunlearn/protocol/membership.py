@@ -17,7 +17,7 @@ STOP: Key = (EventType.STOP, ALL_CLIENTS, 0)
 class Cached:
     """A neighbour's traces, kept in case it crashes."""
 
-    life: int
+    incarnation: int
     stamp: int
     payload: bytes
 
@@ -49,8 +49,8 @@ class Membership:
         return self.timeline.at(self.tick)
 
     @property
-    def life(self) -> int:
-        return self.timeline.life(self.me, self.tick)
+    def incarnation(self) -> int:
+        return self.timeline.incarnation(self.me, self.tick)
 
     @property
     def stopping(self) -> bool:
@@ -59,10 +59,12 @@ class Membership:
 
     @property
     def may_return(self) -> bool:
-        return any(e.client == self.me and e.action.arrives and e.life >= self.life for e in self.script.events)
+        return any(
+            e.client == self.me and e.action.arrives and e.incarnation >= self.incarnation for e in self.script.events
+        )
 
     def has_crashed(self, client: int) -> bool:
-        return self.ledger.get((EventType.CRASH, client, self.timeline.life(client, self.tick))) is not None
+        return self.ledger.get((EventType.CRASH, client, self.timeline.incarnation(client, self.tick))) is not None
 
     def survivors(self, members: frozenset[int]) -> frozenset[int]:
         dead = self.timeline.crashed_by(self.tick)
@@ -81,7 +83,7 @@ class Membership:
         """Take a notice in. If it is news, return what to pass on."""
         known = self.ledger.get(notice.key)
         cached = self.cache.get(notice.client)
-        if notice.kind == EventType.CRASH and cached and cached.life == notice.serial:
+        if notice.kind == EventType.CRASH and cached and cached.incarnation == notice.serial:
             notice = notice.merged(replace(notice, stamp=cached.stamp, payload=cached.payload))
         news = self.ledger.merge(notice)
         if news is None or news.start is None or (known and known.timing == news.timing):

@@ -31,7 +31,7 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class TreeMessage:
     """Goes one edge up a spanning tree or, if it says who is `absent` from the tree, from `origin` down to all."""
 
     tick: int
@@ -58,8 +58,8 @@ class Bye:
     stopped: bool
 
 
-Body = Frame | Parcel | Ping | Pong | Bye | Notice
-KINDS = {kind.__name__: kind for kind in (Frame, Parcel, Ping, Pong, Bye, Notice)}
+Body = Frame | TreeMessage | Ping | Pong | Bye | Notice
+KINDS = {kind.__name__: kind for kind in (Frame, TreeMessage, Ping, Pong, Bye, Notice)}
 LENGTH = struct.Struct("<I")
 ADDRESS = struct.Struct("<QII")
 """The size of a message, its sender, and the number of its receivers."""
@@ -69,7 +69,7 @@ SMALL_ENVELOPE = 1 << 16
 
 @dataclass(frozen=True)
 class Message:
-    life: int
+    incarnation: int
     body: Body
 
 
@@ -78,7 +78,7 @@ def _parts(message: Message) -> list[Buffer]:
     blobs = {name: value for name, value in values.items() if isinstance(value, bytes | memoryview)}
     plain = {name: value for name, value in values.items() if name not in blobs}
     sizes = {name: len(blob) for name, blob in blobs.items()}
-    header = msgspec.json.encode([type(message.body).__name__, message.life, plain, sizes])
+    header = msgspec.json.encode([type(message.body).__name__, message.incarnation, plain, sizes])
     header += b" " * (-(LENGTH.size + len(header)) % ALIGNMENT)
     return [LENGTH.pack(len(header)), header, *blobs.values()]
 
@@ -119,7 +119,7 @@ def size_of(message: Message) -> int:
 def decode(buffer: Buffer | bytearray) -> Message:
     view = memoryview(buffer)
     start = LENGTH.size + LENGTH.unpack_from(view)[0]
-    kind, life, values, sizes = msgspec.json.decode(view[LENGTH.size : start])
+    kind, incarnation, values, sizes = msgspec.json.decode(view[LENGTH.size : start])
     for name, size in sizes.items():
         blob = view[start : start + size]
         # Tensors are large and short-lived, so they are not copied.
@@ -127,4 +127,4 @@ def decode(buffer: Buffer | bytearray) -> Message:
         start += size
     if kind == Notice.__name__:
         values["kind"] = EventType(values["kind"])
-    return Message(life, KINDS[kind](**values))
+    return Message(incarnation, KINDS[kind](**values))

@@ -25,7 +25,7 @@ from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import NO_TRACE, Key, Notice
 from mpiunlearn.protocol.members import including, without
 from mpiunlearn.protocol.membership import STOP, Cached, Membership
-from mpiunlearn.protocol.messages import Body, Buffer, Bye, Frame, Message, Parcel, Ping, Pong
+from mpiunlearn.protocol.messages import Body, Buffer, Bye, Frame, Message, Ping, Pong, TreeMessage
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.protocol.timeline import Step
 
@@ -57,7 +57,7 @@ class Peer:
         self._missing: list[int] = []
         self._hosts: list[int] = []
         self._frames: dict[int, dict[int, Message]] = {}
-        self._parcels: dict[int, dict[int, Buffer]] = {}
+        self._tree_messages: dict[int, dict[int, Buffer]] = {}
         self._passed: dict[int, int] = {}
         self._finished: set[int] = set()
         self._sent = view.begun
@@ -83,14 +83,16 @@ class Peer:
         return not step.attempt or not self.view.unannounced(step.attempt.batch)
 
     def send_up(self, parent: int, payload: Buffer) -> None:
-        self._send([parent], Parcel(self.view.tick, self.me, None, payload))
+        self._send([parent], TreeMessage(self.view.tick, self.me, None, payload))
 
     def send_to_all(self, step: Step, payload: Buffer) -> None:
-        self._route(Parcel(self.view.tick, self.me, sorted(without(self.view.script.clients, step.members)), payload))
+        self._route(
+            TreeMessage(self.view.tick, self.me, sorted(without(self.view.script.clients, step.members)), payload)
+        )
 
-    def parcels(self) -> dict[int, Buffer]:
+    def tree_messages(self) -> dict[int, Buffer]:
         """This tick's, by origin."""
-        return self._parcels.get(self.view.tick, {})
+        return self._tree_messages.get(self.view.tick, {})
 
     def expect_frames(self, step: Step) -> None:
         neighbours = self.view.topology.among(step.members).neighbours(self.me)
@@ -121,10 +123,10 @@ class Peer:
         messages = self._frames.pop(view.tick, {})
         for sender, frame in frames.items():
             if frame.cache:
-                self._keep(sender, Cached(messages[sender].life, frame.tick, frame.cache))
+                self._keep(sender, Cached(messages[sender].incarnation, frame.tick, frame.cache))
         if step.attempt and complete:
             view.progress[step.attempt.name] = view.progress.get(step.attempt.name, 0) + 1
-        self._parcels.pop(view.tick, None)
+        self._tree_messages.pop(view.tick, None)
         self._awaited, self._missing = set(), []
         view.tick += 1
         view.erase_settled()
@@ -153,7 +155,9 @@ class Peer:
         """Raise a user's `leave` or `forget`, if it is for this client to do so."""
         view, (cause, client, serial) = self.view, key
         mine = (
-            (client, serial) == (self.me, view.life) if cause == EventType.LEAVE else client in (self.me, ALL_CLIENTS)
+            (client, serial) == (self.me, view.incarnation)
+            if cause == EventType.LEAVE
+            else client in (self.me, ALL_CLIENTS)
         )
         takes_part = self.mode is Mode.ACTIVE and view.tick < view.timeline.end and self.me in view.step.members
         if mine and takes_part and not view.ledger.get(key):
@@ -188,7 +192,7 @@ class Peer:
         self._now, body = now, message.body
         if self.mode.is_final:
             return
-        verdict = self.view.ledger.get((EventType.CRASH, sender, message.life))
+        verdict = self.view.ledger.get((EventType.CRASH, sender, message.incarnation))
         if verdict and self.mode is Mode.ACTIVE:
             if isinstance(body, Ping):
                 self._send([sender], replace(verdict, stamp=NO_TRACE, payload=b""))
@@ -202,7 +206,7 @@ class Peer:
                 self._passed[sender] = max(self._passed.get(sender, -1), body.tick)
                 if body.tick >= self.view.tick:
                     self._frames.setdefault(body.tick, {})[sender] = message
-            case Parcel() if self.mode is not Mode.SILENT:
+            case TreeMessage() if self.mode is not Mode.SILENT:
                 self._route(body)
             case Ping() if self.mode is not Mode.SILENT:
                 # Whoever took a leaver's announcement, or declared a silent client dead, may have died with that news.
@@ -245,7 +249,7 @@ class Peer:
 
     def _send(self, clients: list[int], body: Body) -> None:
         if clients:
-            self.outbox.append((clients, Message(self.view.life, body)))
+            self.outbox.append((clients, Message(self.view.incarnation, body)))
 
     def _is_gone(self, client: int) -> bool:
         return client in self._finished or self.view.has_crashed(client)
@@ -255,7 +259,11 @@ class Peer:
         if not view.has_crashed(client):
             tick = max(view.tick, min(self._passed.get(client, -1), view.tick) + 1)
             notice = Notice(
-                EventType.CRASH, client, view.timeline.life(client, view.tick), tick, view.start_after(tick, client)
+                EventType.CRASH,
+                client,
+                view.timeline.incarnation(client, view.tick),
+                tick,
+                view.start_after(tick, client),
             )
             # Should it only be stopped, this is the first thing that it reads on waking.
             self._send([client], notice)
@@ -263,7 +271,7 @@ class Peer:
 
     def _keep(self, client: int, cached: Cached) -> None:
         self.view.cache[client] = cached
-        if verdict := self.view.ledger.get((EventType.CRASH, client, cached.life)):
+        if verdict := self.view.ledger.get((EventType.CRASH, client, cached.incarnation)):
             self._learn(verdict)
 
     def _learn(self, notice: Notice, source: int | None = None) -> None:
@@ -271,9 +279,9 @@ class Peer:
         if news is None:
             return
         self.heard_of.setdefault(news.key, self._now)
-        if news.key == (EventType.CRASH, self.me, self.view.life) and self.mode is Mode.SILENT:
+        if news.key == (EventType.CRASH, self.me, self.view.incarnation) and self.mode is Mode.SILENT:
             self.go_dormant()
-        elif news.key == (EventType.CRASH, self.me, self.view.life) and self.mode is Mode.ACTIVE:
+        elif news.key == (EventType.CRASH, self.me, self.view.incarnation) and self.mode is Mode.ACTIVE:
             self.mode = Mode.FENCED
         elif self.mode is Mode.ACTIVE:
             told = self._relink() | {source if news == notice else None}
@@ -296,13 +304,13 @@ class Peer:
             self._send(sorted(new), notice)
         return set(new)
 
-    def _route(self, parcel: Parcel) -> None:
-        if parcel.tick >= self.view.tick and parcel.origin != self.me:
-            self._parcels.setdefault(parcel.tick, {})[parcel.origin] = parcel.payload
-        if parcel.absent is not None:
-            members = without(self.view.script.clients, frozenset(parcel.absent))
-            onward = self.view.topology.among(members).children(self.me, parcel.origin)
-            self._send([client for client in onward if not self._is_gone(client)], parcel)
+    def _route(self, payload: TreeMessage) -> None:
+        if payload.tick >= self.view.tick and payload.origin != self.me:
+            self._tree_messages.setdefault(payload.tick, {})[payload.origin] = payload.payload
+        if payload.absent is not None:
+            members = without(self.view.script.clients, frozenset(payload.absent))
+            onward = self.view.topology.among(members).children(self.me, payload.origin)
+            self._send([client for client in onward if not self._is_gone(client)], payload)
 
     def _wake(self) -> None:
         """A dormant client is back as soon as a neighbour sends it a frame that is rightly its own."""
@@ -311,7 +319,7 @@ class Peer:
         timeline, ledger = self.view.timeline, self.view.ledger
         for tick in sorted(self._frames):
             if self.me in timeline.at(tick).members and not ledger.get(
-                (EventType.CRASH, self.me, timeline.life(self.me, tick))
+                (EventType.CRASH, self.me, timeline.incarnation(self.me, tick))
             ):
                 self.mode, self.view.tick, self.view.begun = Mode.ACTIVE, tick, tick - 1
                 return

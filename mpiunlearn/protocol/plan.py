@@ -15,7 +15,7 @@ Combine = Literal["mix", "adopt", "none"]
 
 @dataclass(frozen=True)
 class Event:
-    """A line of the script. `life` is the incarnation of the client that it concerns.
+    """A line of the script. `incarnation` is the incarnation of the client that it concerns.
 
     A rejoin `after_death` follows the end of the client's process, so only a later launch than that can have it.
     """
@@ -24,7 +24,7 @@ class Event:
     round: int
     action: EventType
     client: int
-    life: int = 0
+    incarnation: int = 0
     after_death: bool = False
 
 

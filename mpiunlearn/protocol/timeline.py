@@ -148,12 +148,12 @@ class Timeline:
             return self.steps[tick]
         return Step("idle", self._round, self._alive(self._members, tick))
 
-    def life(self, client: int, tick: int) -> int:
+    def incarnation(self, client: int, tick: int) -> int:
         return sum(returned <= tick for returned in self._returned[client]) if client in self._returned else 0
 
     def crashed_by(self, tick: int) -> frozenset[int]:
         """Those whose incarnation at this tick is known to crash, be it before or after."""
-        return frozenset(n.client for n in self._crashes if n.serial == self.life(n.client, tick))
+        return frozenset(n.client for n in self._crashes if n.serial == self.incarnation(n.client, tick))
 
     def joined(self, tick: int) -> set[int]:
         """The latecomers whose arrival lies before this tick."""
@@ -181,11 +181,13 @@ class Timeline:
         arriving = frozenset(() if step.joiner is None else [step.joiner])
         return including(without(step.members, arriving), self._alive(leavers, tick))
 
-    def is_scripted(self, client: int, life: int) -> bool:
+    def is_scripted(self, client: int, incarnation: int) -> bool:
         """Whether this incarnation's crash is the one that the script asks for, not an earlier death."""
-        rounds = [self.at(n.tick).round for n in self._crashes if (n.client, n.serial) == (client, life)]
+        rounds = [self.at(n.tick).round for n in self._crashes if (n.client, n.serial) == (client, incarnation)]
         deaths = (e for e in self._script.events if e.action.is_death)
-        return any((e.client, e.life) == (client, life) and rounds and e.round <= rounds[0] for e in deaths)
+        return any(
+            (e.client, e.incarnation) == (client, incarnation) and rounds and e.round <= rounds[0] for e in deaths
+        )
 
     def is_milestone(self, tick: int) -> bool:
         """Whether something starts or ends here, so that audits and branches need the checkpoint."""
@@ -196,7 +198,7 @@ class Timeline:
         return fresh_round and any(event.round == step.round for event in self._script.events)
 
     def _alive(self, members: frozenset[int], tick: int) -> frozenset[int]:
-        dead = {n.client for n in self._crashes if n.tick < tick and n.serial == self.life(n.client, tick)}
+        dead = {n.client for n in self._crashes if n.tick < tick and n.serial == self.incarnation(n.client, tick)}
         return without(members, frozenset(dead)) if dead else members
 
     def _emit(self, kind: str, joiner: int | None = None) -> None:
@@ -228,7 +230,7 @@ class Timeline:
             self._returned.setdefault(event.client, []).append(self.end)
             self._waiting += self._covered.pop(event.client, [])
         if event.after_death:
-            self._events += [replace(e, life=event.life + 1) for e in self._missed_forgets(event)]
+            self._events += [replace(e, incarnation=event.incarnation + 1) for e in self._missed_forgets(event)]
         self._members = including(self._members, frozenset([event.client]))
         self._outdated = True
         self._emit(event.action, event.client)
@@ -236,7 +238,7 @@ class Timeline:
     def _missed_forgets(self, rejoin: Event) -> list[Event]:
         """What the script had this client forget while it was dead."""
         begun = {r.serial for attempt in self.attempts for r in attempt.batch if r.cause == EventType.FORGET}
-        own = (e for e in self._script.events if e.client == rejoin.client and e.life <= rejoin.life)
+        own = (e for e in self._script.events if e.client == rejoin.client and e.incarnation <= rejoin.incarnation)
         return [e for e in own if e.action == EventType.FORGET and e.serial not in begun]
 
     def _run_again(self, final: Job) -> None:
@@ -250,22 +252,24 @@ class Timeline:
         return min((n.start for n in self._waiting if n.start is not None and n.tick < end), default=None)
 
     def _may_arrive(self, event: Event) -> bool:
-        gone = (event.client, event.life) in self._gone
+        gone = (event.client, event.incarnation) in self._gone
         if event.round > self._round or not self._members:
             return False
         if event.action == EventType.JOIN or not gone:
             return event.action == EventType.JOIN and not gone
         if event.after_death:
-            return self._gone[event.client, event.life] == EventType.CRASH
+            return self._gone[event.client, event.incarnation] == EventType.CRASH
         # A process that died unscripted is not there to come back.
-        return self._gone[event.client, event.life] == EventType.LEAVE or self.is_scripted(event.client, event.life)
+        return self._gone[event.client, event.incarnation] == EventType.LEAVE or self.is_scripted(
+            event.client, event.incarnation
+        )
 
     def _take_due(self) -> list[Request]:
         notices = [n for n in self._waiting if n.start is not None and n.start <= self.end]
         events = [e for e in self._events if e.round <= self._round and self._is_current(e)]
         self._waiting = [n for n in self._waiting if n not in notices]
         self._events = [e for e in self._events if e not in events]
-        due = [Request(e.action, e.client, e.serial if e.action == EventType.FORGET else e.life) for e in events]
+        due = [Request(e.action, e.client, e.serial if e.action == EventType.FORGET else e.incarnation) for e in events]
         due += [
             Request(n.kind, n.client, n.serial, traced=self._is_traced(n))
             for n in notices
@@ -292,13 +296,16 @@ class Timeline:
     def _is_current(self, event: Event) -> bool:
         if event.client == ALL_CLIENTS:
             return True
-        away = event.client in self._unjoined or (event.client, event.life) in self._gone
-        return event.life == self.life(event.client, self.end) and not away
+        away = event.client in self._unjoined or (event.client, event.incarnation) in self._gone
+        return event.incarnation == self.incarnation(event.client, self.end) and not away
 
     def _owner_present(self, request: Request) -> bool:
         if request.departs:
             return request.cause == EventType.LEAVE and (request.client, request.serial) not in self._gone
-        return request.client == ALL_CLIENTS or (request.client, self.life(request.client, self.end)) not in self._gone
+        return (
+            request.client == ALL_CLIENTS
+            or (request.client, self.incarnation(request.client, self.end)) not in self._gone
+        )
 
     def _declined(self, requests: list[Request]) -> Job | None:
         """The job that the builder has declined for just these requests.
@@ -336,13 +343,15 @@ class Timeline:
 
     def _depart(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            if request.departs and request.serial == self.life(request.client, self.end):
+            if request.departs and request.serial == self.incarnation(request.client, self.end):
                 self._gone[request.client, request.serial] = request.cause
                 self._members = without(self._members, frozenset([request.client]))
 
     def _place(self, attempt: Attempt, until: int | None) -> None:
         self.attempts.append(attempt)
-        leaving = frozenset(r.client for r in attempt.batch if r.departs and r.serial == self.life(r.client, self.end))
+        leaving = frozenset(
+            r.client for r in attempt.batch if r.departs and r.serial == self.incarnation(r.client, self.end)
+        )
         for phase in attempt.job.phases:
             for index in range(phase.rounds):
                 if self.end == until:

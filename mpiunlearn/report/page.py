@@ -19,7 +19,7 @@ from mpiunlearn.report import frames, latex, tables
 from mpiunlearn.report.figures import SHARED_CURVES, SettingFigures
 from mpiunlearn.report.study import Study
 from mpiunlearn.store.folder import publish
-from mpiunlearn.store.turns import turn
+from mpiunlearn.store.lock import locked
 
 # Users' names may hold dollar signs, which are not mathematics.
 STYLE: Any = {
@@ -36,7 +36,7 @@ MOST_SITES, MOST_RECALLS = 24, 10
 
 def write_report(path: Path, features: FeatureNetwork | None = None, against: str | None = None) -> None:
     """No purge comes between reading the runs and writing their figures."""
-    with turn(*(cell.folder for cell in read_cells(path)[1])):
+    with locked(*(cell.folder for cell in read_cells(path)[1])):
         _write_report(path, features, against)
 
 

@@ -15,8 +15,8 @@ from mpiunlearn.data.names import listed
 from mpiunlearn.report import frames, tables
 from mpiunlearn.results.run import Run
 from mpiunlearn.store.folder import read_json
+from mpiunlearn.store.lock import locked
 from mpiunlearn.store.records import Status
-from mpiunlearn.store.turns import turn
 
 VERDICTS = ["setting", "method", "seed", "request", "about", "fallback", "verdict", "text", "limits"]
 SEARCH = ["setting", "method", "options", "goal", "value", "seeds", "chosen"]
@@ -131,12 +131,12 @@ class Study:
 
     @cached_property
     def statuses(self) -> dict[Cell, Status]:
-        with turn(*(cell.folder for cell in self._cells)):
+        with locked(*(cell.folder for cell in self._cells)):
             return {cell: cell.status() for cell in self._cells}
 
     @cached_property
     def _audits(self) -> frames.Audits:
-        with turn(*(cell.folder for cell in self._cells)):
+        with locked(*(cell.folder for cell in self._cells)):
             return audit_cells(self._cells)
 
     @cached_property
@@ -156,7 +156,7 @@ class Study:
 
     def metrics_of(self, cell: Cell) -> pd.DataFrame:
         if cell not in self._metrics:
-            with turn(cell.folder):
+            with locked(cell.folder):
                 metrics = Run(cell.path).metrics
             self._metrics[cell] = metrics[~metrics.metric.str.match("seconds_(?!wall)|bytes_sent|samples_processed")]
         return self._metrics[cell]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.experiment.exports import FACTS_FILE, export_facts
-from mpiunlearn.experiment.origins import origin_after_training
+from mpiunlearn.experiment.provenance import origin_after_training
 from mpiunlearn.learning.models.pretrained import POOLED, Pretrained
 from mpiunlearn.learning.models.trainable import merge_adapters
 from mpiunlearn.results.predictor import READING_KEYS

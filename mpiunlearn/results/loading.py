@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.encoding import Encoding
 from mpiunlearn.data.names import client_number
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.data.settings import DataSettings
 from mpiunlearn.experiment.exports import export_facts
 from mpiunlearn.learning.models.head import logits_in

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.columns import Table
-from mpiunlearn.data.encoding import Encoding
-from mpiunlearn.data.images import white_of
+from mpiunlearn.data.files.columns import Table
+from mpiunlearn.data.files.images import white_of
+from mpiunlearn.data.files.npz import checked_samples
+from mpiunlearn.data.files.reading import read_inputs
 from mpiunlearn.data.names import listed
-from mpiunlearn.data.npz import checked_samples
-from mpiunlearn.data.reading import read_inputs
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.data.settings import DataSettings
 from mpiunlearn.learning.tasks.classification import Classification
 

@@ -8,10 +8,10 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store.checkpoints import latest_whole
 from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.lock import locked
 from mpiunlearn.store.records import RequestStatus, Status
 from mpiunlearn.store.requests import on_record
 from mpiunlearn.store.status import is_live, read_status
-from mpiunlearn.store.turns import turn
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def all_served(folder: RunFolder, client: int | None) -> Iterator[list[str]]:
     unlearned, since nobody has asked to forget those.
     """
     _refuse_unserved(folder, client)  # at once, rather than after waiting for the command that serves it
-    with turn(folder):
+    with locked(folder):
         yield _refuse_unserved(folder, client)
 
 

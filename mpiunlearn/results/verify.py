@@ -23,13 +23,13 @@ from mpiunlearn.results import completeness
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
 from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.lock import locked
 from mpiunlearn.store.migrations.proofs import release_that_recomputes, trace_digest_in
 from mpiunlearn.store.receipts import BY_CLIENT, predates_input_checks, read_receipts, receipt_file, salt_file, unsalted
 from mpiunlearn.store.records import Account, Receipt, Status
 from mpiunlearn.store.requests import ids_digest, read_purged
 from mpiunlearn.store.status import doubts_of, read_status
 from mpiunlearn.store.stored import encoding_in, stored_experiment
-from mpiunlearn.store.turns import turn
 
 UNCHECKED = " The version that served it did not check whether this data had decided the classes or the images' format."
 
@@ -46,7 +46,7 @@ class Mismatch(Exception):
 
 def verify(folder: RunFolder, with_data: bool = False) -> Iterator[Finding]:
     """`with_data` also remakes the stayers' traces from their data."""
-    with turn(folder):
+    with locked(folder):
         yield from _findings(folder, with_data)
 
 

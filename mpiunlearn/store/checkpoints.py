@@ -104,7 +104,7 @@ def _entry(checkpoint: Checkpoint, digest: Callable[[hdf5.Arrays], str] = digest
     blobs |= {f"cache/{neighbour}": cached.payload for neighbour, cached in memory.cache.items()}
     protocol = {
         "notices": [[n.kind, n.client, n.serial, n.tick, n.start, n.stamp] for n in memory.notices],
-        "cache": [[neighbour, cached.life, cached.stamp] for neighbour, cached in memory.cache.items()],
+        "cache": [[neighbour, cached.incarnation, cached.stamp] for neighbour, cached in memory.cache.items()],
         "arrivals": list(memory.arrivals.items()),
         "progress": memory.progress,
         "idle": memory.idle,
@@ -133,7 +133,10 @@ def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) ->
             replace(Notice(EventType(kind), *fields), payload=blob(f"notices/{index}"))
             for index, (kind, *fields) in enumerate(protocol["notices"])
         ],
-        {neighbour: Cached(life, stamp, blob(f"cache/{neighbour}")) for neighbour, life, stamp in protocol["cache"]},
+        {
+            neighbour: Cached(incarnation, stamp, blob(f"cache/{neighbour}"))
+            for neighbour, incarnation, stamp in protocol["cache"]
+        },
         {(EventType(kind), client, serial): arrival for (kind, client, serial), arrival in protocol["arrivals"]},
         protocol["progress"],
         protocol["idle"],

@@ -9,7 +9,7 @@ from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, read_json, write_
 from mpiunlearn.store.records import Record
 
 
-class Seat(Record, kw_only=True):
+class Placement(Record, kw_only=True):
     """A rank's place in a launch."""
 
     host: str
@@ -22,7 +22,7 @@ class Seat(Record, kw_only=True):
 
 class Launch(Record, kw_only=True):
     id: str
-    seats: list[Seat]
+    placements: list[Placement]
     live: bool
     """Whether MPI lets the other ranks go on when one is killed."""
     unlearns: bool = False
@@ -36,11 +36,11 @@ class Launch(Record, kw_only=True):
     node_environment: dict[str, str] = {}
 
 
-class Fate(StrEnum):
+class RankState(StrEnum):
     RUNNING = "running"
     FINISHED = "finished"
     KILLED = "killed"
-    """By a SIGKILL that neither its witness nor its launcher sent."""
+    """By a SIGKILL that neither its monitor nor its launcher sent."""
     SCRIPTED = "scripted"
     """Killed by an event of the config."""
     FROZEN = "frozen"
@@ -52,11 +52,11 @@ class Fate(StrEnum):
     DISMISSED = "dismissed"
 
 
-def outlived(launch: Launch) -> tuple[Fate, ...]:
+def outlived(launch: Launch) -> tuple[RankState, ...]:
     """The deaths after which the other ranks go on, rather than being launched again."""
     if not launch.live:
         return ()
-    return (Fate.SCRIPTED, Fate.KILLED, Fate.FROZEN) if launch.unlearns else (Fate.SCRIPTED,)
+    return (RankState.SCRIPTED, RankState.KILLED, RankState.FROZEN) if launch.unlearns else (RankState.SCRIPTED,)
 
 
 class Process(Record, kw_only=True):
@@ -65,16 +65,16 @@ class Process(Record, kw_only=True):
     born: float
 
 
-class Seen(Process, kw_only=True):
-    fate: Fate = Fate.RUNNING
+class RankReport(Process, kw_only=True):
+    state: RankState = RankState.RUNNING
     how: str = ""
 
 
-class Testimony(Process, kw_only=True):
-    """What the witness on one host has seen of its ranks. `place` is the launcher's name for that host."""
+class HostReport(Process, kw_only=True):
+    """What the monitor on one host has seen of its ranks. `place` is the launcher's name for that host."""
 
     place: str
-    ranks: dict[int, Seen] = {}
+    ranks: dict[int, RankReport] = {}
     closed: bool = False
     """Whether anything on the host lived to see the launch end."""
 
@@ -98,21 +98,21 @@ def read_launch(folder: RunFolder, launch: str) -> Launch:
     return Launch.parse(read_json(path), path)
 
 
-def testify(folder: RunFolder, launch: str, testimony: Testimony) -> None:
-    _write(directory(folder, launch) / f"{testimony.host}-{testimony.pid}.json", testimony)
+def write_host_report(folder: RunFolder, launch: str, report: HostReport) -> None:
+    _write(directory(folder, launch) / f"{report.host}-{report.pid}.json", report)
 
 
-def testimonies(folder: RunFolder, launch: str) -> list[Testimony]:
+def host_reports(folder: RunFolder, launch: str) -> list[HostReport]:
     found = []
     for path in sorted(directory(folder, launch).glob("*.json")):
         # A host that loses power may leave its file empty.
         with contextlib.suppress(OSError, ValueError):
-            found.append(Testimony.parse(read_json(path), path))
+            found.append(HostReport.parse(read_json(path), path))
     return found
 
 
-def fates(witnesses: list[Testimony]) -> dict[int, Fate]:
-    return {rank: seen.fate for testimony in witnesses for rank, seen in testimony.ranks.items()}
+def rank_states(reports: list[HostReport]) -> dict[int, RankState]:
+    return {rank: seen.state for report in reports for rank, seen in report.ranks.items()}
 
 
 def relaunch_reasons(folder: RunFolder) -> list[str]:

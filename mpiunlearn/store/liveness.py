@@ -23,7 +23,7 @@ STALE_AFTER = 20.0
 POLL = 0.1
 
 
-class Writer(Protocol):
+class RecordedProcess(Protocol):
     host: str
     pid: int
     born: float
@@ -34,7 +34,7 @@ def this_process(pid: int | None = None) -> dict[str, Any]:
     return {"host": socket.gethostname(), "pid": process.pid, "born": _birth(process)}
 
 
-def local_process(writer: Writer) -> psutil.Process | None:
+def local_process(writer: RecordedProcess) -> psutil.Process | None:
     """The writer, if it runs on this host."""
     try:
         process = psutil.Process(writer.pid)
@@ -51,7 +51,7 @@ def is_stopped(process: psutil.Process) -> bool:
         return False
 
 
-def is_alive(writer: Writer, path: Path) -> bool:
+def is_alive(writer: RecordedProcess, path: Path) -> bool:
     """For a process on another host, the first answer takes until its next touch, or STALE_AFTER if it is dead."""
     if writer.host == socket.gethostname():
         return local_process(writer) is not None
@@ -92,7 +92,7 @@ def _look_at(path: Path) -> _Watch:
     return _watched[path]
 
 
-def _is_being_touched(path: Path, writer: Writer) -> bool:
+def _is_being_touched(path: Path, writer: RecordedProcess) -> bool:
     explain_at = time.monotonic() + TOUCH_INTERVAL + 2
     while True:
         watch = _look_at(path)

@@ -56,7 +56,7 @@ class Account(Record, kw_only=True, omit_defaults=True):
     caveats: list[str] = []
 
 
-class Subject(Record, kw_only=True):
+class RequestSubject(Record, kw_only=True):
     """Whom or what a request is about, and how it is served. Without a `client` it concerns them all."""
 
     id: str
@@ -89,7 +89,7 @@ class Subject(Record, kw_only=True):
         return f"{len(self.samples)} samples of {owner}" if self.samples else owner
 
 
-class Standing(Subject, kw_only=True):
+class RequestProgress(RequestSubject, kw_only=True):
     """How far a request has come. One that came too late for any round has no ticks."""
 
     serial: int
@@ -106,11 +106,11 @@ class Standing(Subject, kw_only=True):
         return self.cause, ALL_CLIENTS if self.client is None else self.client, self.serial
 
 
-class ClientRequest(Standing, kw_only=True):
+class ClientRequest(RequestProgress, kw_only=True):
     own: Account = msgspec.field(default_factory=Account)
 
 
-class RequestStatus(Standing, kw_only=True):
+class RequestStatus(RequestProgress, kw_only=True):
     served_by: list[int] = []
     seconds: float = 0.0
     samples_processed: int = 0
@@ -138,7 +138,7 @@ class ClientRecord(Record, kw_only=True):
     round: int
     phase: str
     member: bool
-    life: int
+    incarnation: int = msgspec.field(name="life")
     absent: dict[int, str]
     requests: list[ClientRequest]
     host: str = ""
@@ -170,7 +170,7 @@ class ClientStatus(Record, kw_only=True):
     rank: int | None = None
     device: str | None = None
     samples: int | None = None
-    life: int | None = None
+    incarnation: int | None = msgspec.field(default=None, name="life")
     test_accuracy: float | None = None
     balanced_accuracy: float | None = None
     auroc: float | None = None
@@ -219,7 +219,7 @@ class Status(Record, kw_only=True):
         return sum(values) / len(values) if values else None
 
 
-class Receipt(Subject, kw_only=True):
+class Receipt(RequestSubject, kw_only=True):
     """The hashes are by client. If `salted`, they can be checked only while the request's checkpoint is there."""
 
     format_version: int
@@ -257,7 +257,7 @@ class Purged(Record, kw_only=True):
     """Nor any figure, digest or log. A live run still writes to those files, so this waits until it ends."""
 
 
-class LearningFacts(Record, kw_only=True):
+class StateFacts(Record, kw_only=True):
     """What a checkpoint says of a client's learning, beside its arrays."""
 
     layout: list[tuple[str, tuple[int, ...]]]
@@ -281,7 +281,7 @@ class CheckpointFacts(Record, kw_only=True):
     """The clients whose files make the checkpoint whole."""
     pristine: bool
     """Whether nothing but training has happened so far."""
-    worker: LearningFacts
+    worker: StateFacts
     requests: dict[str, Account]
     latest: dict[str, float]
     latest_tick: int | None

@@ -138,7 +138,10 @@ def read_purged(folder: RunFolder) -> Purged:
 
 def on_record(folder: RunFolder) -> list[Asked]:
     """Each request, with its ids filled in."""
-    found = [Asked(cause=EventType.LEAVE, client=client, serial=life, at="") for client, life in leave_markers(folder)]
+    found = [
+        Asked(cause=EventType.LEAVE, client=client, serial=incarnation, at="")
+        for client, incarnation in leave_markers(folder)
+    ]
     found += [Asked.parse(read_json(path), path) for path in folder.requests.glob("*.json")]
     list_of = cache(partial(_read_list, folder))
     for asked in found:

@@ -112,8 +112,8 @@ def status_by_clients(folder: RunFolder, records: Records | None = None) -> Stat
     """Here a request counts as served as soon as the clients have done their part."""
     manifest, records = folder.manifest, records or read_records(folder)
     # The client that got furthest knows most. One that was declared dead never gets to the end.
-    witness = max(records.values(), key=lambda r: (r.state == "finished" and r.member, r.clock), default=None)
-    absent = dict(witness.absent) if witness else {}
+    furthest = max(records.values(), key=lambda r: (r.state == "finished" and r.member, r.clock), default=None)
+    absent = dict(furthest.absent) if furthest else {}
     present = {client: record for client, record in records.items() if client not in absent}
     error = Control(folder).error()
     state = "failed" if error else _state(folder, records, present, manifest.clients - len(absent))
@@ -126,7 +126,7 @@ def status_by_clients(folder: RunFolder, records: Records | None = None) -> Stat
     then = {entry.id: entry for entry in start.clients}
     for client in range(manifest.clients):
         entry = ClientStatus.like(records.get(client) or then.get(client, Record()), id=client, state="active")
-        entry.state = then[client].state if client in then and not witness else absent.get(client, "active")
+        entry.state = then[client].state if client in then and not furthest else absent.get(client, "active")
         status.clients.append(entry)
     if stated := manifest.privacy:
         from mpiunlearn.common.privacy import PrivacySettings
@@ -136,14 +136,14 @@ def status_by_clients(folder: RunFolder, records: Records | None = None) -> Stat
         for entry in status.clients:
             entry.epsilon = privacy.spent(releases.count(folder, entry.id))
         status.epsilon, status.delta = max(entry.epsilon or 0.0 for entry in status.clients), privacy.delta
-    if witness is None:
+    if furthest is None:
         status.features, status.round, status.requests = features_so_far(folder), start.round, start.requests
     else:
-        slowest = min((r for c, r in present.items() if c not in absent), key=lambda r: r.clock, default=witness)
-        status.round, status.tick, status.ticks = slowest.round, slowest.tick, witness.ticks
+        slowest = min((r for c, r in present.items() if c not in absent), key=lambda r: r.clock, default=furthest)
+        status.round, status.tick, status.ticks = slowest.round, slowest.tick, furthest.ticks
         status.phase = "done" if state == "finished" else slowest.phase
         views = {client: {row.id: row for row in record.requests} for client, record in records.items()}
-        status.requests = [_request(folder, row, views, absent, state) for row in witness.requests]
+        status.requests = [_request(folder, row, views, absent, state) for row in furthest.requests]
     for request in status.served if state == "failed" else ():
         if not _is_saved(folder, request, set(request.served_by) - absent.keys()):
             request.outcome = "pending"
@@ -234,12 +234,17 @@ def doubts_of(accounts: list[Account]) -> list[str]:
 
 def _too_late(records: Records, died: set[int]) -> list[RequestStatus]:
     """A death after the client's last round had nobody left to act on it."""
-    lives = {client: records[client].life for client in sorted(died)}
+    incarnations = {client: records[client].incarnation for client in sorted(died)}
     return [
         RequestStatus(
-            id=f"crash-{c}-{life}", client=c, cause=EventType.CRASH, serial=life, scripted=False, outcome="unserved"
+            id=f"crash-{c}-{incarnation}",
+            client=c,
+            cause=EventType.CRASH,
+            serial=incarnation,
+            scripted=False,
+            outcome="unserved",
         )
-        for c, life in lives.items()
+        for c, incarnation in incarnations.items()
     ]
 
 
@@ -249,7 +254,7 @@ def _not_begun(folder: RunFolder, status: Status) -> Iterator[RequestStatus]:
     for asked in on_record(folder):
         client = None if asked.client == ALL_CLIENTS else status.clients[asked.client]
         gone = client and (
-            client.state != "active" or (asked.cause == EventType.LEAVE and (client.life or 0) > asked.serial)
+            client.state != "active" or (asked.cause == EventType.LEAVE and (client.incarnation or 0) > asked.serial)
         )
         if asked.name not in known and not gone:
             what = {"classes": asked.event["classes"]} if asked.event and asked.event["classes"] else {}

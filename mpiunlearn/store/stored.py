@@ -9,8 +9,8 @@ import torch
 
 from mpiunlearn.common.documents import flattened, overridden
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.description import Description
-from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.preprocessing.description import Description
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.data.settings import PLACEHOLDER
 from mpiunlearn.experiment.config import load_config, path_keys
 from mpiunlearn.experiment.experiment import Experiment
@@ -20,7 +20,7 @@ from mpiunlearn.learning.state import ClientState
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import read_receipts
-from mpiunlearn.store.records import LearningFacts
+from mpiunlearn.store.records import StateFacts
 from mpiunlearn.store.requests import event_on_record
 from mpiunlearn.store.status import read_status
 
@@ -49,7 +49,7 @@ def stored_encoding(experiment: Experiment, folder: RunFolder, tick: int) -> Enc
     return encoding_in(experiment, checkpoints.read(folder, tick, first, with_arrays=False).facts.worker)
 
 
-def encoding_in(experiment: Experiment, facts: LearningFacts) -> Encoding:
+def encoding_in(experiment: Experiment, facts: StateFacts) -> Encoding:
     return replace(experiment.description.encoding, **facts.encoding)
 
 

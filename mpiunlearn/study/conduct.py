@@ -16,7 +16,7 @@ from mpiunlearn.data.names import listed
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.launch.opening import experiment_for, refuse_another_experiment
+from mpiunlearn.launch.opening.folder import experiment_for, refuse_another_experiment
 from mpiunlearn.launch.runner import Progress, quietly, run_job
 from mpiunlearn.report.page import write_report
 from mpiunlearn.store.control import Control

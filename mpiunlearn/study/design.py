@@ -16,10 +16,10 @@ from mpiunlearn.audit.cells import CONTROL, FLOOR, TWIN, Cell
 from mpiunlearn.common.documents import flattened, locate, overridden, read_mapping, validated
 from mpiunlearn.common.errors import InputError, suggestion
 from mpiunlearn.common.settings import Settings, canonical
-from mpiunlearn.experiment.checks import check
+from mpiunlearn.experiment.checks.everything import check
 from mpiunlearn.experiment.config import Config, anchored, read_document, with_overrides
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.launch.continuity import branching_key
+from mpiunlearn.launch.opening.resume import branching_key
 from mpiunlearn.methods.policy import Policy
 from mpiunlearn.methods.registry import BUILT_IN
 from mpiunlearn.report.columns import GOALS

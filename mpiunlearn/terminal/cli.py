@@ -90,9 +90,9 @@ def run(
     gc.disable()
     from mpiunlearn.common.documents import parse_overrides
     from mpiunlearn.experiment.config import load_config
-    from mpiunlearn.launch.launchers import is_rank
-    from mpiunlearn.launch.plain import run_as_rank
+    from mpiunlearn.launch.cluster.launchers import is_rank
     from mpiunlearn.launch.runner import run_job
+    from mpiunlearn.launch.unsupervised import run_as_rank
     from mpiunlearn.store.status import exit_code
     from mpiunlearn.terminal import progress as display
 
@@ -187,8 +187,8 @@ def forget(
     mpiunlearn forget runs/clinics --client west --reason "Consent withdrawn"
     mpiunlearn forget runs/clinics --ids erase.txt
     """
-    from mpiunlearn.launch.asking import ask, ask_for_a_purge
-    from mpiunlearn.store.turns import turn
+    from mpiunlearn.launch.new_requests import ask, ask_for_a_purge
+    from mpiunlearn.store.lock import locked
     from mpiunlearn.terminal.forgetting import follow_up
 
     wanted = client is not None or ids or classes
@@ -197,7 +197,7 @@ def forget(
     if twins and not ids:
         raise InputError("--twins goes with --ids")
     _ = folder.manifest
-    with turn(folder):
+    with locked(folder):
         if wanted:
             requests = ask(folder, client, ids and ids.expanduser(), classes, by, reason, purge is not False, twins)
         else:
@@ -297,7 +297,7 @@ def fetch(name: str, root: Path) -> None:
     \b
     mpiunlearn fetch mnist --root data
     """
-    from mpiunlearn.data.standard import fetch as download
+    from mpiunlearn.data.files.standard import fetch as download
     from mpiunlearn.learning.models.hub import fetch_model
 
     click.echo(fetch_model(name) if "/" in name else download(name, root.expanduser().absolute()))

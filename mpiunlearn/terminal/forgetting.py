@@ -24,11 +24,11 @@ def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -
     _warn_of_spent_budgets(folder, status, requests)
     if is_live(folder, status):
         return _leave_to_the_run(status, names)
-    from mpiunlearn.store.settling import settle
+    from mpiunlearn.store.finalising import finalise
     from mpiunlearn.terminal import progress
 
     if not requests:
-        settle(folder)
+        finalise(folder)
         return _report_the_purge(read_status(folder))
     try:
         status = _serve(folder, sorted(names), hosts)

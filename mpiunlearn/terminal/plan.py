@@ -3,11 +3,11 @@
 import os
 
 from mpiunlearn.common.console import say, table
-from mpiunlearn.data.columns import numeric_columns
+from mpiunlearn.data.files.columns import numeric_columns
 from mpiunlearn.data.names import listed
-from mpiunlearn.experiment.checks import check
+from mpiunlearn.experiment.checks.everything import check
+from mpiunlearn.experiment.checks.model import check_first_batch, model_lines
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.experiment.model_checks import check_first_batch, model_lines
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.topology import diameter
 
@@ -48,7 +48,7 @@ def show_plan(experiment: Experiment) -> None:
     attempts = experiment.script.timeline([]).attempts
     rows = []
     for event in experiment.script.events:
-        serial = event.serial if event.action == EventType.FORGET else event.life
+        serial = event.serial if event.action == EventType.FORGET else event.incarnation
         jobs = (a.job for a in attempts if any(r.key == (event.action, event.client, serial) for r in a.job.requests))
         phases = [f"{phase.rounds} x {phase.name}" for job in jobs for phase in job.phases]
         unannounced = f"noticed after {config.failures.timeout:g} s" if event.action.is_death else ""

@@ -11,13 +11,14 @@ from mpiunlearn.common.plugins import import_object
 from mpiunlearn.common.settings import Settings, canonical
 from mpiunlearn.traces.base import Trace
 from mpiunlearn.traces.sketch import Sketch, SketchSettings
-from mpiunlearn.traces.survey import Survey
+from mpiunlearn.traces.survey import SurveyTrace
 from mpiunlearn.traces.synthetic import Synthetic, SyntheticSettings
-from mpiunlearn.traces.tally import RebuiltTally, Tally, TallySettings
+from mpiunlearn.traces.tally import RebuiltTally, TallySettings, TallyTrace
 from mpiunlearn.traces.updates import LocalModel, UpdateNorms, UpdateSum
 
 BUILT_IN: dict[str, type[Trace]] = {
-    kind.name: kind for kind in (Synthetic, Sketch, UpdateNorms, UpdateSum, LocalModel, Survey, Tally, RebuiltTally)
+    kind.name: kind
+    for kind in (Synthetic, Sketch, UpdateNorms, UpdateSum, LocalModel, SurveyTrace, TallyTrace, RebuiltTally)
 }
 Kinds = dict[str, type[Trace]]
 

@@ -7,9 +7,10 @@ from mpiunlearn.traces.base import Trace
 SURVEY = "survey"
 
 
-class Survey(Trace):
+class SurveyTrace(Trace):
     """It is JSON under the client's number, so the sum over the stayers is all their surveys side by side."""
 
+    name = SURVEY
     history_free = True
 
     def prepare(self) -> None:

@@ -44,7 +44,7 @@ class TallySettings(Settings):
 
 
 @dataclass(frozen=True)
-class Frame:
+class FeatureRange:
     """Roughly where features lie, and how far they spread. It comes from made-up samples, and from nobody's data."""
 
     origin: float
@@ -77,7 +77,7 @@ def _probes(client: ClientState) -> Samples:
     return client.samples({"x": x, "y": np.zeros(len(x), np.int64)})
 
 
-def rows_of(features: Tensor, frame: Frame, length: float) -> Tensor:
+def rows_of(features: Tensor, frame: FeatureRange, length: float) -> Tensor:
     """Whole numbers in float64. Each row is at most `length` long, however its entries were rounded."""
     rows = torch.nn.functional.pad(features.cpu().double() - frame.origin, (0, 1), value=frame.radius)
     rounding = math.sqrt(rows.shape[1]) / 2 + 1
@@ -92,7 +92,8 @@ def upper(size: int) -> np.ndarray:
     return ~np.tri(size, k=-1, dtype=bool)
 
 
-class Tally(Trace):
+class TallyTrace(Trace):
+    name = "tally"
     history_free = True
     Options = TallySettings
     options: TallySettings
@@ -108,7 +109,7 @@ class Tally(Trace):
 
     def prepare(self) -> None:
         client, layer = self.client, LastLayer(self.client)
-        frame, size = Frame.of(client, layer), layer.inputs
+        frame, size = FeatureRange.of(client, layer), layer.inputs
         small = client.classes * 4 * size * (size + 1) <= BY_CLASS_BYTES
         apart = small if self.options.by_class is None else self.options.by_class
         sums, grams = np.zeros((client.classes, size + 1), np.int64), dict[str, np.ndarray]()
@@ -120,7 +121,7 @@ class Tally(Trace):
         facts = {"frame": frame.encoded(), "clients": np.ones(1, np.int64), "variance": np.zeros(1, np.int64)}
         self.load(facts | {"sums": sums[:, :-1].copy(), "counts": sums[:, -1].copy()} | nest("grams", grams))
 
-    def _rows(self, layer: LastLayer, frame: Frame) -> Iterator[tuple[Tensor, np.ndarray]]:
+    def _rows(self, layer: LastLayer, frame: FeatureRange) -> Iterator[tuple[Tensor, np.ndarray]]:
         client, data = self.client, self.client.data
         flips = self.options.flips and client.task.flip and client.task.input_kind == "images"
         for start in range(0, len(data), ROWS_AT_ONCE):
@@ -173,11 +174,11 @@ class Tally(Trace):
         self.tensors = {name: torch.from_numpy(array) for name, array in state.items()}
 
 
-class RebuiltTally(Tally):
+class RebuiltTally(TallyTrace):
     """Made under the body that a request has just trained, and dropped with it."""
 
     history_free = False
-    section = Tally.name
+    section = TallyTrace.name
 
     def on_forget(self, classes: list[int]) -> None:
         self.tensors = {}

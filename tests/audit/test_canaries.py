@@ -8,8 +8,8 @@ from scipy import stats
 from support import command, hashes, leave
 
 import mpiunlearn
-from mpiunlearn.data.canary import Canaries, CanarySettings, canary_p, canary_score
-from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.clients.canary import Canaries, CanarySettings, canary_p, canary_score
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.store.stored import CPU
 

@@ -14,16 +14,16 @@ from support import command, leave
 from torch import nn
 
 from mpiunlearn import InputError
-from mpiunlearn.data.backdoor import BackdoorSettings
-from mpiunlearn.data.federation import Federation
-from mpiunlearn.data.folders import load_folder
-from mpiunlearn.data.images import white_of
+from mpiunlearn.data.clients.backdoor import BackdoorSettings
+from mpiunlearn.data.clients.federation import Federation
+from mpiunlearn.data.clients.partition import PartitionSettings, partition
+from mpiunlearn.data.files.folders import load_folder
+from mpiunlearn.data.files.images import white_of
+from mpiunlearn.data.files.reading import load_dataset
+from mpiunlearn.data.files.standard import IDX_FILES, load_standard
 from mpiunlearn.data.names import class_index
-from mpiunlearn.data.partition import PartitionSettings, partition
-from mpiunlearn.data.reading import load_dataset
-from mpiunlearn.data.scaling import Scaling
+from mpiunlearn.data.preprocessing.scaling import Scaling
 from mpiunlearn.data.settings import DataSettings
-from mpiunlearn.data.standard import IDX_FILES, load_standard
 
 
 def federation(path, clients=4, backdoor=None, **settings):

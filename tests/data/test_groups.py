@@ -7,8 +7,8 @@ from clinics import SITES, experiment_on, forget, patients, write_sites
 from PIL import Image
 
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.data.ids import read_ids
-from mpiunlearn.data.reading import read_inputs
+from mpiunlearn.data.files.ids import read_ids
+from mpiunlearn.data.files.reading import read_inputs
 from mpiunlearn.data.settings import DataSettings
 
 

@@ -7,12 +7,12 @@ from PIL import Image
 from support import command
 
 from mpiunlearn import InputError
-from mpiunlearn.data import images
-from mpiunlearn.data.backdoor import stamp
-from mpiunlearn.data.demands import Demands
-from mpiunlearn.data.federation import Federation
+from mpiunlearn.data.clients.backdoor import stamp
+from mpiunlearn.data.clients.federation import Federation
+from mpiunlearn.data.files import images
+from mpiunlearn.data.preprocessing.demands import Demands
 from mpiunlearn.data.settings import DataSettings
-from mpiunlearn.experiment.data_checks import check_data
+from mpiunlearn.experiment.checks.data import check_data
 
 PAIR = {"kind": "ring", "clients": 2}
 

@@ -11,8 +11,8 @@ from clinics import SITES, experiment_on, forget, patients, reopened, restart, w
 
 from mpiunlearn import InputError
 from mpiunlearn.common.documents import parse, parse_overrides
-from mpiunlearn.data.ids import read_ids
-from mpiunlearn.data.images import ImageFiles
+from mpiunlearn.data.files.ids import read_ids
+from mpiunlearn.data.files.images import ImageFiles
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 

@@ -13,10 +13,10 @@ from clinics import EAST_LEAVES, SITES, experiment_on, forget, patients, reopene
 from support import command
 
 from mpiunlearn import InputError
-from mpiunlearn.data.description import Description
-from mpiunlearn.data.ids import read_ids
-from mpiunlearn.data.survey import Survey
-from mpiunlearn.experiment.data_checks import check_data
+from mpiunlearn.data.files.ids import read_ids
+from mpiunlearn.data.preprocessing.description import Description
+from mpiunlearn.data.preprocessing.survey import Survey
+from mpiunlearn.experiment.checks.data import check_data
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request

@@ -8,8 +8,8 @@ import pytest
 from clinics import experiment_on, patients, restart, write_sites
 
 from mpiunlearn import InputError
-from mpiunlearn.data.scaling import Scaling, pooled, sums_of
-from mpiunlearn.experiment.data_checks import check_data
+from mpiunlearn.data.preprocessing.scaling import Scaling, pooled, sums_of
+from mpiunlearn.experiment.checks.data import check_data
 
 NORTH = patients("north")
 CLEAN = NORTH.to_csv(index=False)

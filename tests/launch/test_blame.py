@@ -1,29 +1,38 @@
-"""Who is unlearned, given what the hosts' witnesses saw."""
+"""Who is unlearned, given what the hosts' reports saw."""
 
 import json
 
 import pytest
 
-from mpiunlearn.launch.inquest import inquest
-from mpiunlearn.launch.rank import has_died
+from mpiunlearn.launch.ranks.rank import has_died
+from mpiunlearn.launch.supervision.diagnosis import diagnose
 from mpiunlearn.store import launches
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
-from mpiunlearn.store.launches import Fate, Launch, Seat, Seen
+from mpiunlearn.store.launches import Launch, Placement, RankReport, RankState
 
-FATES = {"K": Fate.KILLED, "Z": Fate.FROZEN, "F": Fate.FAULTED, "S": Fate.SEVERED, "-": Fate.DISMISSED}
+RANK_STATES = {
+    "K": RankState.KILLED,
+    "Z": RankState.FROZEN,
+    "F": RankState.FAULTED,
+    "S": RankState.SEVERED,
+    "-": RankState.DISMISSED,
+}
 
 
 def victims(ranks, silent="", may_be_reaped=False):
     """`ranks` has a word for each of the hosts a, b and c, and in it a letter for each rank. `?` is no last word."""
-    seats, witnesses = [], []
+    placements, reports = [], []
     for host, word in zip("abc", ranks.split(), strict=False):
         process = {"host": host, "pid": 1, "born": 0}
-        seen = {len(seats) + n: Seen(fate=FATES.get(end, Fate.RUNNING), **process) for n, end in enumerate(word)}
-        witnesses.append(launches.Testimony(place=host, ranks=seen, closed="?" not in word, **process))
-        seats += [Seat(host=host, clients=[rank], crowd=len(word)) for rank in seen]
-    launch = Launch(id="1", seats=seats, live=False, origin="a")
-    return sorted(inquest(launch, witnesses, list(silent), set(range(len(seats))), may_be_reaped).victims)
+        seen = {
+            len(placements) + n: RankReport(state=RANK_STATES.get(end, RankState.RUNNING), **process)
+            for n, end in enumerate(word)
+        }
+        reports.append(launches.HostReport(place=host, ranks=seen, closed="?" not in word, **process))
+        placements += [Placement(host=host, clients=[rank], crowd=len(word)) for rank in seen]
+    launch = Launch(id="1", placements=placements, live=False, origin="a")
+    return sorted(diagnose(launch, reports, list(silent), set(range(len(placements))), may_be_reaped).victims)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +68,8 @@ def test_a_scripted_crash_does_not_count_against_a_client_that_is_slow_to_rejoin
     folder = RunFolder(run().path)
     record = folder.client_file(1)
     record.write_text(json.dumps(json.loads(record.read_text()) | {"state": "waiting"}))
-    launch = Launch(id="", seats=[], live=True)
-    assert [has_died(folder, launch, 1, life) for life in (0, 1)] == [True, False]
+    launch = Launch(id="", placements=[], live=True)
+    assert [has_died(folder, launch, 1, incarnation) for incarnation in (0, 1)] == [True, False]
 
 
 def test_a_rank_of_an_earlier_launch_gives_up_and_cannot_fail_the_run(tmp_path):

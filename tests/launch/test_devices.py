@@ -8,8 +8,8 @@ from support import ENVIRONMENT, command, finish, leave, spawn, stored
 from tiny_models import client_for, take_steps
 
 import mpiunlearn
-from mpiunlearn.launch.launchers import is_rank
-from mpiunlearn.launch.rank import threads_for
+from mpiunlearn.launch.cluster.launchers import is_rank
+from mpiunlearn.launch.ranks.rank import threads_for
 from mpiunlearn.learning import device as processor
 from mpiunlearn.learning.device import choose_device
 from mpiunlearn.learning.samples import Samples

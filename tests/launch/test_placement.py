@@ -7,36 +7,38 @@ from support import command
 
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.launch.hosts import allocation, parse_hosts, take_hosts
-from mpiunlearn.launch.launchers import Launcher
-from mpiunlearn.launch.placement import place
-from mpiunlearn.launch.processes import environment
+from mpiunlearn.launch.cluster.hosts import allocation, parse_hosts, take_hosts
+from mpiunlearn.launch.cluster.launchers import Launcher
+from mpiunlearn.launch.cluster.placement import place
+from mpiunlearn.launch.cluster.processes import environment
 
 
 def experiment(clients, ranks=None, kind="ring"):
     return Experiment(load_config({"ranks": ranks, "graph": {"kind": kind, "clients": clients}}))
 
 
-def seating(*arguments, **more):
-    return [(seat.host, seat.clients) for seat in place(*arguments, **more)]
+def placements(*arguments, **more):
+    return [(placement.host, placement.clients) for placement in place(*arguments, **more)]
 
 
 def test_hosts_share_the_ranks_in_proportion():
-    assert [host for host, _ in seating(experiment(8), {"a": 3, "b": 1})] == [*"aaaaaabb"]
-    assert seating(experiment(5, 2), {"a": 4, "b": 4}) == [("a", [0, 1, 2]), ("b", [3, 4])]
+    assert [host for host, _ in placements(experiment(8), {"a": 3, "b": 1})] == [*"aaaaaabb"]
+    assert placements(experiment(5, 2), {"a": 4, "b": 4}) == [("a", [0, 1, 2]), ("b", [3, 4])]
 
 
 def test_clients_stay_on_their_host_while_it_is_left():
     slots = {"a": 2, "b": 2, "c": 2}
-    assert seating(experiment(6), slots, dead={0, 3}) == [("a", [1]), ("b", [2]), ("c", [4]), ("c", [5])]
+    assert placements(experiment(6), slots, dead={0, 3}) == [("a", [1]), ("b", [2]), ("c", [4]), ("c", [5])]
     moved = place(experiment(6), slots, lost={"b"})
-    assert [(seat.host, *seat.clients) for seat in moved] == list(zip("aaaccc", [0, 1, 2, 4, 5, 3], strict=True))
-    assert {seat.crowd for seat in moved} == {2}
+    assert [(placement.host, *placement.clients) for placement in moved] == list(
+        zip("aaaccc", [0, 1, 2, 4, 5, 3], strict=True)
+    )
+    assert {placement.crowd for placement in moved} == {2}
 
 
 def test_most_edges_of_a_random_graph_stay_inside_a_rank():
     run = experiment(200, 4, "regular")
-    rank_of = {client: rank for rank, seat in enumerate(place(run, {"": 1})) for client in seat.clients}
+    rank_of = {client: rank for rank, placement in enumerate(place(run, {"": 1})) for client in placement.clients}
     assert sorted(rank_of.values()) == sorted([0, 1, 2, 3] * 50)
     # A quarter would by chance.
     assert sum(rank_of[a] == rank_of[b] for a, b in run.graph.edges) > len(run.graph.edges) / 2

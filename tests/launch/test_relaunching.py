@@ -62,7 +62,7 @@ def test_by_default_the_dead_come_back_and_no_bit_changes(run, running, blow, ev
     assert on_record(RunFolder(out)) == []
 
 
-def test_nobody_is_unlearned_when_all_ranks_die_or_only_their_witness(run, running):
+def test_nobody_is_unlearned_when_all_ranks_die_or_only_their_monitor(run, running):
     job, out = running(PACED | BRIEF | UNLEARN)
     for client in after_relaunch(out, 0):
         os.kill(client["pid"], signal.SIGKILL)
@@ -78,7 +78,7 @@ class Segfaults(Slow):
 
 
 def test_a_segfault_of_the_users_code_is_an_error_and_no_crash(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("mpiunlearn.launch.supervisor.TRIES_PER_CHECKPOINT", 2)
+    monkeypatch.setattr("mpiunlearn.launch.supervision.supervisor.TRIES_PER_CHECKPOINT", 2)
     model = {"name": f"{__name__}:Segfaults", "options": {"seconds": 0}}
     with pytest.raises(mpiunlearn.RunError, match="rank 1 ended with SIGSEGV, in the last of 2 tries"):
         run(UNLEARN, transport="mpi", model=model, out=tmp_path / "out")

@@ -10,7 +10,7 @@ from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.algorithms.dpsgd import DPSGD
 from mpiunlearn.methods import Method, Phase, Trace
-from mpiunlearn.protocol.messages import Parcel
+from mpiunlearn.protocol.messages import TreeMessage
 
 CENTROIDS = {"unlearning.method": "centroids:Centroids", "traces.class_sums.steps": 1000, "events": [leave(4, 1)]}
 CENTROIDS["model"] = {"name": "support:Slow", "options": {"seconds": 0}}
@@ -26,17 +26,19 @@ def test_a_plugin_sums_its_own_trace_on_real_ranks(run):
     assert "verified. Recomputed from 3 summed traces" in command("verify", result.path).output
 
 
-def test_a_sum_costs_each_client_one_parcel_per_neighbour_at_most(run, monkeypatch):
-    parcels, deliver = [], LocalHost.deliver
+def test_a_sum_costs_each_client_one_message_per_neighbour_at_most(run, monkeypatch):
+    tree_messages, deliver = [], LocalHost.deliver
 
     def tapped(host, sender, receiver, message):
-        parcels.extend([(sender, receiver, len(message.body.payload))] if isinstance(message.body, Parcel) else [])
+        tree_messages.extend(
+            [(sender, receiver, len(message.body.payload))] if isinstance(message.body, TreeMessage) else []
+        )
         deliver(host, sender, receiver, message)
 
     monkeypatch.setattr(LocalHost, "deliver", tapped)
     run(CENTROIDS | {"data.partition.kind": "iid", "graph": {"kind": "regular", "clients": 12}})
-    assert len(parcels) == len(set(parcels)) == 2 * 10
-    assert len({size for *_, size in parcels}) == 1
+    assert len(tree_messages) == len(set(tree_messages)) == 2 * 10
+    assert len({size for *_, size in tree_messages}) == 1
 
 
 @pytest.mark.parametrize(

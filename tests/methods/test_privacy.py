@@ -20,8 +20,8 @@ from mpiunlearn.common.privacy import PrivacySettings
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.protocol.messages import Frame, Parcel
-from mpiunlearn.traces.tally import LENGTH, Tally, TallySettings, rows_of, upper
+from mpiunlearn.protocol.messages import Frame, TreeMessage
+from mpiunlearn.traces.tally import LENGTH, TallySettings, TallyTrace, rows_of, upper
 
 PRIVATE = {"unlearning.method": "tally", "train.optimizer": "tally", "rounds": 2, "privacy.epsilon": 8}
 FORGET = {"round": 1, "action": "forget", "client": 1, "classes": [0]}
@@ -30,7 +30,7 @@ FORGET = {"round": 1, "action": "forget", "client": 1, "classes": [0]}
 def tally_of(base, x, y, **overrides):
     client = Experiment(load_config(base, {"model.name": "linear"} | overrides)).client(0)
     client.data = Samples(x, y)
-    trace = Tally(client, TallySettings())
+    trace = TallyTrace(client, TallySettings())
     trace.prepare()
     return trace
 
@@ -91,11 +91,11 @@ def test_only_noisy_sums_and_the_model_travel(run, monkeypatch):
     monkeypatch.setattr(LocalHost, "deliver", lambda *args: sent.append((args[1], args[3].body)) or deliver(*args))
     result = run(PRIVATE | {"graph.kind": "complete", "mixing": "fedavg"}, events=[leave(1, 3)])
     assert not any(body.samples or len(body.tensors) or body.cache for _, body in sent if isinstance(body, Frame))
-    parcels = [
-        (sender, unpack(body.payload)) for sender, body in sent if isinstance(body, Parcel) and body.absent is None
+    tree_messages = [
+        (sender, unpack(body.payload)) for sender, body in sent if isinstance(body, TreeMessage) and body.absent is None
     ]
-    assert len(parcels) == 3 + 2
-    for sender, tally in parcels:
+    assert len(tree_messages) == 3 + 2
+    for sender, tally in tree_messages:
         kept = stored(result, sender, tick=1)
         assert tally["variance"] > 0 and np.array_equal(tally["counts"], kept["traces/tally/counts"])
     assert hashes(run(PRIVATE, events=[leave(1, 3)])) != hashes(result), "the seed has no say in the noise"

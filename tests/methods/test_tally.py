@@ -46,7 +46,7 @@ def without(digits, tmp_path):
 def total_of(base, **overrides):
     experiment, total = Experiment(load_config(base, overrides)), {}
     for client in range(4):
-        trace = traces.Tally(experiment.client(client), experiment.config.traces.tally)
+        trace = traces.TallyTrace(experiment.client(client), experiment.config.traces.tally)
         trace.prepare()
         add_into(total, trace.shared())
     return experiment, total
@@ -62,7 +62,7 @@ def test_the_head_is_that_of_discriminant_analysis(base, tmp_path):
         return total_of(base, **config)[1]
 
     x = rng.normal(size=(400, 5)) + np.eye(3, 5)[y]
-    x = 2 * x / np.linalg.norm(x, axis=1, keepdims=True) + traces.Frame.decoded(total(x)).origin
+    x = 2 * x / np.linalg.norm(x, axis=1, keepdims=True) + traces.FeatureRange.decoded(total(x)).origin
     weight, bias = discriminant(total(x), Tally.Options(shrinkage=1e-6))
     reference = LinearDiscriminantAnalysis(solver="lsqr").fit(x, y)
     assert np.allclose((torch.tensor(x) @ weight.T + bias).softmax(1), reference.predict_proba(x), atol=1e-3)

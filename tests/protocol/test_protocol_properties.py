@@ -54,8 +54,8 @@ def random_story(seed):
 @pytest.mark.parametrize("first", range(0, STORIES, 40))
 def test_every_survivor_serves_every_request(first):
     for seed in range(first, first + 40):
-        network, witness, style = random_story(seed)
-        timeline = witness.view.timeline
+        network, monitor, style = random_story(seed)
+        timeline = monitor.view.timeline
         final = [attempt for attempt in timeline.attempts if not attempt.spoiled]
         members = timeline.at(timeline.end).members
         for client in (client for client in network.clients.values() if client.id not in network.dead):

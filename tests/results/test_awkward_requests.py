@@ -16,7 +16,7 @@ from mpiunlearn.client.host import Orders
 from mpiunlearn.client.local_host import LocalHost
 from mpiunlearn.common.errors import RunError
 from mpiunlearn.launch import in_process
-from mpiunlearn.launch.asking import ask
+from mpiunlearn.launch.new_requests import ask
 from mpiunlearn.store.folder import RunFolder
 
 EVERY_TICK = {"checkpoints": {"every": 1, "keep": 99}}
@@ -225,7 +225,7 @@ def test_a_request_is_open_until_its_result_is_stored(clinics, monkeypatch, tmp_
 def test_a_failure_in_laying_out_the_folder_does_not_leave_it_in_use(clinics, monkeypatch):
     run = clinics()
     with monkeypatch.context() as patch:
-        patch.setattr("mpiunlearn.launch.opening.write_json", fail)
+        patch.setattr("mpiunlearn.launch.opening.folder.write_json", fail)
         forget(run, "--client", "east", code=1)
     assert "The certificate is" in forget(run, "--client", "east")
 

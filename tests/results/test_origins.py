@@ -11,7 +11,7 @@ from support import command, leave
 
 import mpiunlearn
 from mpiunlearn.experiment.exports import export_facts
-from mpiunlearn.experiment.origins import check_origin, limits_of_exactness
+from mpiunlearn.experiment.provenance import check_origin, limits_of_exactness
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 

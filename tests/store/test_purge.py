@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import mpiunlearn
 from mpiunlearn.launch import runner
-from mpiunlearn.launch.asking import ask
+from mpiunlearn.launch.new_requests import ask
 from mpiunlearn.methods import Method, Phase
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder, publish

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mpiunlearn.common.errors import InputError, suggestion
 from mpiunlearn.common.plugins import import_object
-from mpiunlearn.data.demands import Demands
+from mpiunlearn.data.preprocessing.demands import Demands
 from mpiunlearn.learning.models.convnet import ConvNet
 from mpiunlearn.learning.models.head import find_head
 from mpiunlearn.learning.models.patches import Patches

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mpiunlearn.common.seeds import EVERYONE, generator
-from mpiunlearn.data.encoding import Encoding
+from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.learning.device import CPU
 from mpiunlearn.learning.models.body import Body, Recipe, shared_body
 from mpiunlearn.learning.models.building import build_module, example_for

@@ -6,7 +6,7 @@ from mpiunlearn.store.folder import RunFolder
 def leave_markers(folder: RunFolder) -> list[tuple[int, int]]:
     """Each leaver and its incarnation. The first release noted a leave as an empty file."""
     markers = (path.name.split("-") for path in folder.control.glob("leave-*-*"))
-    return [(int(client), int(life)) for _, client, life in markers]
+    return [(int(client), int(incarnation)) for _, client, incarnation in markers]
 
 
 def purges_always(folder: RunFolder) -> bool:

@@ -1,0 +1,1 @@
+"""Step 2: find what is almost surely a mistake in them."""

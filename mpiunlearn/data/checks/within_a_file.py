@@ -1,0 +1,178 @@
+"""Refuse what is almost surely a mistake within one file. Only the data of a new run is screened."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from mpiunlearn.common.errors import InputError
+from mpiunlearn.data.checks.identifying_columns import numbers_identify
+from mpiunlearn.data.checks.twins import likeness
+from mpiunlearn.data.files.columns import NUMBER, Table, declared_levels, spelled
+from mpiunlearn.data.files.dataset import Dataset, Rows
+from mpiunlearn.data.settings import DataSettings
+
+ROUNDED_ID = re.compile(r"[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+|[0-9]{16,}\.0")
+MISSING_CODE = re.compile(r"-1|-?(?:9+(?:\.9+)?|99+[78]|7{3,}|8{3,})")
+LIMIT = re.compile(rf"[<>≤≥]=? ?{NUMBER}")
+DRESSED = re.compile(
+    r"[-+(]?[$€£¥]? ?-?([0-9]+|[0-9]{1,3}([,.' ][0-9]{3})+)([.,][0-9]+)?[-)]?(?P<unit> ?[%$€£¥]| [^\s\d]{1,8})?"
+)
+FEWEST_MEASUREMENTS = 8
+FEWEST_TO_AGREE = 10
+SURPRISE = 1e-3
+
+
+def screen(settings: DataSettings, data: Dataset) -> None:
+    """Raise InputError for ids that were rounded, and for columns that are not what they seem."""
+    if data.faults:
+        raise InputError(data.faults[0])
+    parts = [rows for rows in (data.train, data.test) if len(rows)]
+    for rows in parts:
+        _refuse_rounded("data.id", rows.ids)
+        _refuse_rounded("data.group", rows.groups)
+    if shared := _in_both(data.train.groups, data.test.groups):
+        raise InputError(f"the group {shared[0]!r} (data.group) has rows both in the training and in the test split")
+    if not parts or not isinstance(parts[0].x, Table):
+        return
+    table = Table.joined([rows.x for rows in parts])
+    for name in table.names:
+        if name not in declared_levels(settings.levels):
+            _screen_column(settings, table, name)
+
+
+def _refuse_rounded(key: str, names: np.ndarray | None) -> None:
+    for name in () if names is None else names:
+        if ROUNDED_ID.fullmatch(name):
+            raise InputError(
+                f"{name} ({key}) is a number that has been rounded, so it could stand for several ids;"
+                " export the file again with that column as text"
+            )
+
+
+def _screen_column(settings: DataSettings, table: Table, name: str) -> None:
+    column = table.names.index(name)
+    numbers, words = table.numbers[:, column], table.words[:, column]
+    values = numbers[~np.isnan(numbers)]
+    if (words != "").any():
+        if _stand_for_numbers(set(words) - {""}, values):
+            row = (words != "").argmax()
+            raise InputError(
+                f"{table.places[row]} has {words[row]!r:.40} among the numbers of {name}; write a number in its place,"
+                " list it under data.missing, or list the column's values under data.levels if they are categories"
+            )
+        if table.holds(name) == "free text" and _are_dressed_numbers(set(words) - {""}):
+            row = (words != "").argmax()
+            raise InputError(
+                f"{table.places[row]} has {words[row]!r:.40} under {name}; save that column as plain numbers, without"
+                " units, brackets or separators for thousands, or leave it out by listing the others under data.columns"
+            )
+        return
+    if not settings.columns and numbers_identify(name, values):
+        raise InputError(
+            f"the column {name} seems to number records or people, which a model must not learn from; name it under"
+            " data.id or data.group, or list the model's inputs under data.columns, with it if it is a measurement"
+        )
+    answered = (
+        settings.missing_codes(name) is not None if isinstance(settings.missing, dict) else settings.missing == []
+    )
+    if not answered and (code := _missing_code(values)) is not None:
+        raise InputError(
+            f"{table.places[(numbers == code).argmax()]} has {spelled(code)} under {name}, which looks like a code for"
+            f" a missing value; if so set data.missing: [{spelled(code)}], and if not data.missing: {{{name}: []}}"
+        )
+
+
+def _stand_for_numbers(words: set[str], values: np.ndarray) -> bool:
+    """Whether a column of measurements has words such as <5 or negative, however often they occur."""
+    few_kinds = len(words) <= 3 or all(map(LIMIT.fullmatch, words))
+    return few_kinds and len(np.unique(values)) >= FEWEST_MEASUREMENTS
+
+
+def _are_dressed_numbers(words: set[str]) -> bool:
+    """Such as 1,234.5, (7), 7- or 7 mg, which would be left out as free text. One unit must serve them all."""
+    found = [DRESSED.fullmatch(word) for word in words]
+    return all(found) and len({each["unit"] for each in found if each}) == 1
+
+
+def _missing_code(values: np.ndarray) -> float | None:
+    """A value such as -9999 or 99 that lies far from all the others."""
+    distinct, counts = np.unique(values, return_counts=True)
+    coded = np.array([bool(MISSING_CODE.fullmatch(spelled(value))) for value in distinct.tolist()], dtype=bool)
+    rest = distinct[~coded]
+    for code, count in zip(distinct[coded].tolist(), counts[coded], strict=True):
+        if len(rest) < 2:
+            is_far = abs(code) >= 999 and (abs(rest) < abs(code) / 2).all()
+        elif code == -1:
+            is_far = count > 1 and rest[0] >= 10
+        elif code < 0 <= rest[0]:
+            is_far = count > 1 or code <= -99
+        else:
+            # A value that repeats need not lie as far out as one that could be an outlier.
+            gap = max(rest[0] - code, code - rest[-1])
+            is_far = gap > np.abs(rest).max() * (10 if count == 1 else 2 if abs(code) < 10 else 1)
+        if is_far:
+            return code
+    return None
+
+
+def refuse_overlap(data: Dataset, public: Dataset, where: str) -> None:
+    """The public test set decides the scaling and is never erased, so it must hold none of the owners' records."""
+    test = public.test
+    parts = [rows for rows in (data.train, data.test) if len(rows)]
+    if not parts or _layout(parts[0].x) != _layout(test.x):
+        return
+    mend = "which no request could erase from there; take them out of one of the two"
+    for key, field in (("data.id", "ids"), ("data.group", "groups")):
+        columns = [getattr(rows, field) for rows in parts if getattr(rows, field) is not None]
+        own, other = np.concatenate(columns) if columns else None, getattr(test, field)
+        shared = _in_both(own, other)
+        # Files that each number their rows mean different records by one id, unless the rows agree as well.
+        if shared and (not (_count_rows(own) or _count_rows(other)) or _agree(parts, data.classes, public)):
+            raise InputError(f"it shares records with {where} ({shared[0]!r} under {key}, for one), {mend}")
+    if copies := _copies(parts, data.classes, public):
+        raise InputError(f"it shares records with {where} ({copies} with the same inputs and label), {mend}")
+
+
+def _layout(x: Any) -> tuple[type, tuple[int, ...]]:
+    return type(x), x.shape[1:] if isinstance(x, np.ndarray) else ()
+
+
+def _in_both(one: np.ndarray | None, other: np.ndarray | None) -> list[str]:
+    return [] if one is None or other is None else sorted(set(one).intersection(other) - {""})
+
+
+def _count_rows(ids: Any) -> bool:
+    """Whether these ids are just the numbers from 0 or from 1."""
+    names = set(ids)
+    return any(names == set(map(str, range(first, first + len(names)))) for first in (0, 1))
+
+
+def _agree(parts: list[Rows], classes: list[str], public: Dataset) -> bool:
+    """Whether several ids are in both, and each has the same inputs and label on both sides."""
+    own = {name: content for rows in parts for name, content in _by_id(rows, classes).items()}
+    other = _by_id(public.test, public.classes)
+    shared = own.keys() & other.keys()
+    return len(shared) >= FEWEST_TO_AGREE and all(own[name] == other[name] for name in shared)
+
+
+def _by_id(rows: Rows, classes: list[str]) -> dict[str, bytes]:
+    return {} if rows.ids is None else dict(zip(rows.ids, rows.contents(classes), strict=True))
+
+
+def _copies(parts: list[Rows], classes: list[str], public: Dataset) -> int:
+    """How many test rows equal one of the `parts`; or 0, if chance could explain that many."""
+    x, size = parts[0].x, sum(map(len, parts))
+    columns = [name for name in x.names if name in public.test.x.names] if isinstance(x, Table) else []
+    kinds, chance = likeness([*((rows, classes) for rows in parts), (public.test, public.classes)], columns)
+    copied = np.isin(kinds[size:], kinds[:size])
+    # Common rows find equals anyway and would hide a few telling copies, so rarer rows are also judged apart.
+    for most in (1e-6, 1e-3, 0.2):
+        judged = chance[size:] < most
+        found = np.count_nonzero(copied & judged)
+        expected = 2 * chance[size:][judged].sum() * size / len(kinds) + 1e-12
+        # Chernoff's bound on the chance of finding that many.
+        if found > expected and found * (1 + math.log(expected / found)) - expected < math.log(SURPRISE):
+            return int(copied.sum())
+    return 0

@@ -1,0 +1,185 @@
+"""The clients' samples as the model takes them: the shards, the test set and the reference data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpiunlearn.common.arrays import Arrays
+from mpiunlearn.common.errors import InputError
+from mpiunlearn.common.seeds import EVERYONE, generator
+from mpiunlearn.data.clients.backdoor import BackdoorSettings, stamp
+from mpiunlearn.data.clients.sources import Pool, Sites
+from mpiunlearn.data.files.dataset import Dataset, Rows
+from mpiunlearn.data.files.images import LazyImages, white_of
+from mpiunlearn.data.names import client_number
+from mpiunlearn.data.preprocessing.demands import Demands
+from mpiunlearn.data.preprocessing.description import Description
+from mpiunlearn.data.preprocessing.encoding import Encoding
+from mpiunlearn.data.preprocessing.survey import Survey, summary
+from mpiunlearn.data.settings import DataSettings
+
+EVERY_ROW: Any = slice(None)
+DTYPES = {"text": object, "tokens": np.int64}
+
+
+class Federation:
+    """Whatever concerns one client opens that client's site and public files, and no others, once it is `known`.
+
+    `keep` is a mask over a client's rows. `encoding` takes the place of the one that the run began with, and a row
+    whose class it has no output for gets the label -1.
+    """
+
+    def __init__(
+        self,
+        settings: DataSettings,
+        backdoor: BackdoorSettings | None,
+        clients: int,
+        seed: int,
+        known: Description | None = None,
+        demands: Demands | None = None,
+        surveys: Sequence[Survey] = (),
+    ) -> None:
+        """Without a `known` description the data is described: sites from their `surveys`, in the clients' order."""
+        self.settings, self.clients, self.seed = settings, clients, seed
+        self.holdings = Sites(settings, known) if settings.sites else Pool(settings, clients, seed, known)
+        self.description = known or self.holdings.describe(surveys, demands or Demands())
+        self.backdoor = backdoor
+        if backdoor:
+            number = client_number(self.description.client_names, clients, backdoor.client, "backdoor.client")
+            self.backdoor = backdoor.model_copy(update={"client": number})
+            self.target()
+
+    def target(self, encoding: Encoding | None = None) -> int:
+        """The output that the backdoor's trigger stands for; by default the last."""
+        classes = (encoding or self.description).classes
+        named = self.backdoor.target if self.backdoor else None
+        name = None if named is None else self.description.class_named(named, "backdoor.target")
+        return classes.index(name) if name in classes else len(classes) - 1
+
+    @property
+    def dataset(self) -> Dataset:
+        """Of data in one place."""
+        assert isinstance(self.holdings, Pool)
+        return self.holdings.dataset
+
+    def positions(self, client: int) -> np.ndarray:
+        """Where a client's samples stand in the training split of data in one place."""
+        assert isinstance(self.holdings, Pool)
+        return self.holdings.positions(client)
+
+    def own(self, client: int) -> Dataset:
+        """A client's raw rows, with their true labels. Owners may have deleted some; nothing else may change.
+
+        Its classes are the description's, and then any that a purge has taken out of that.
+        """
+        own, start = self.holdings.of(client), np.array(self.description.class_counts[client])
+        now = np.bincount(own.train.y, minlength=len(start))[: len(start)]
+        may_shrink = self.settings.owned and not self.description.entangled
+        if self.description.knows(client) and ((now > start) if may_shrink else (now != start)).any():
+            raise InputError(f"the data has changed since the run: client {client} no longer gets the same samples")
+        return own
+
+    def labels(self, client: int) -> np.ndarray:
+        """The labels that a client trains on, among the classes of its `own` rows."""
+        return np.where(self.marked(client), self.target(), self.own(client).train.y)
+
+    def marked(self, client: int) -> np.ndarray:
+        """Which of a client's samples carry the backdoor."""
+        own = self.own(client)
+        size = len(own.train)
+        if not self.backdoor or self.backdoor.client != client:
+            return np.zeros(size, dtype=bool)
+        if own.by_row:
+            return own.train.lots(own.classes, f"backdoor {self.seed}") < self.backdoor.fraction
+        order = generator(self.seed, client, "backdoor").permutation(size)
+        return np.isin(np.arange(size), order[: round(self.backdoor.fraction * size)])
+
+    def shard(self, client: int, encoding: Encoding | None = None, keep: Any = EVERY_ROW) -> Arrays:
+        own, marked = self.own(client), self.marked(client)[keep]
+        shard = self._encoded(own.train[keep], own.classes, encoding, of_a_client=True)
+        x: Any = shard["x"]
+        if marked.any() and isinstance(x, LazyImages):
+            x = replace(self.triggered(x, encoding), stamped=marked)
+        elif marked.any():
+            x[marked] = self.triggered(x[marked], encoding)
+        return shard | {"x": x, "y": np.where(marked, self.target(encoding), shard["y"])}
+
+    def nothing(self, encoding: Encoding | None = None) -> Arrays:
+        """No samples, without opening any file."""
+        encoding = encoding or self.description
+        x = np.zeros((0, *encoding.shape), DTYPES.get(encoding.kind, np.float32))
+        ids = {"id": np.zeros(0, object)} if self.description.has_ids else {}
+        return {"x": x, "y": np.zeros(0, np.int64)} | ids
+
+    def reference(self, encoding: Encoding | None = None) -> Arrays:
+        """Unlabelled samples that no client trains on."""
+        rows = self.holdings.reference()
+        x = self._inputs(rows.x, encoding or self.description) if rows else self.nothing(encoding)["x"]
+        return {"x": x, "y": np.zeros(len(x), dtype=np.int64)}
+
+    def held_out(
+        self, client: int, limit: int | None = None, encoding: Encoding | None = None, keep: Any = EVERY_ROW
+    ) -> Arrays:
+        """The rows that a client has held out of its own."""
+        own = self.own(client)
+        rows = own.test[keep]
+        return self._encoded(rows[_subset(len(rows), limit)], own.classes, encoding, of_a_client=True)
+
+    def test(self, limit: int | None = None, encoding: Encoding | None = None, without: Sequence[int] = ()) -> Arrays:
+        """The test set that all share. If it was held out of owners' rows, those of the clients `without` go."""
+        rows, classes = self.holdings.test(without)
+        rows = rows[(encoding or self.description).outputs_for(classes)[rows.y] >= 0]
+        return self._encoded(rows.anonymous()[_subset(len(rows), limit)], classes, encoding)
+
+    def triggered(self, x: Any, encoding: Encoding | None = None) -> Any:
+        """These inputs with the backdoor's trigger."""
+        assert self.backdoor
+        mark = partial(_stamp, encoding or self.description, self.backdoor.size)
+        return replace(x, stamp=mark, stamped=np.ones(len(x), dtype=bool)) if isinstance(x, LazyImages) else mark(x)
+
+    def survey(self, client: int, keep: Any = EVERY_ROW, keep_held: Any = EVERY_ROW) -> Survey:
+        own = self.own(client)
+        return summary(self.settings, own, own.train[keep], own.test[keep_held], self.holdings.holds)
+
+    def derive(self, surveys: Sequence[Survey], demands: Demands) -> Encoding:
+        """The encoding that the run would have begun with, had there been only the rows behind these surveys."""
+        return self.holdings.derivation(surveys, self.description.public_classes, demands).encoding
+
+    def intact(self, client: int) -> bool:
+        """Whether a client's training rows are all still as they were at the start, as far as is recorded."""
+        data, own = self.description, self.holdings.of(client)
+        if data.digests[client]:
+            return own.train.digest(own.classes) == data.digests[client]
+        return np.bincount(own.train.y, minlength=len(data.classes)).tolist() == data.class_counts[client]
+
+    def public_intact(self) -> bool:
+        """Whether the public test set is as it was."""
+        return not self.description.test_digest or self.description.test_digest == self.holdings.test_digest()
+
+    def _encoded(self, rows: Rows, classes: list[str], encoding: Encoding | None, of_a_client: bool = False) -> Arrays:
+        encoding = encoding or self.description
+        if of_a_client and self.description.own_whites and len(rows):
+            # Taken from these very rows, so that none that was erased has a say.
+            white = white_of(rows.x)
+            encoding = replace(encoding, white=white or 1, signed=white is None)
+        ids = {} if rows.ids is None else {"id": rows.ids}
+        return {"x": self._inputs(rows.x, encoding), "y": encoding.outputs_for(classes)[rows.y]} | ids
+
+    def _inputs(self, x: Any, encoding: Encoding) -> Any:
+        """Images that stay in their files must know how to stamp themselves, should they be joined with marked ones."""
+        inputs = encoding.inputs(x)
+        if self.backdoor and isinstance(inputs, LazyImages):
+            return replace(self.triggered(inputs, encoding), stamped=inputs.stamped)
+        return inputs
+
+
+def _stamp(encoding: Encoding, size: int, x: np.ndarray) -> np.ndarray:
+    white = encoding.scaling.apply(np.ones((1, x.shape[1], 1, 1), np.float32)) if encoding.kind == "images" else None
+    return stamp(x, encoding.kind, size, white)
+
+
+def _subset(size: int, limit: int | None) -> np.ndarray:
+    return generator(0, EVERYONE, "test subset").permutation(size)[:limit]

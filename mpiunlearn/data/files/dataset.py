@@ -1,0 +1,182 @@
+"""What a file or folder holds, as it was read: nothing is scaled or encoded yet."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mpiunlearn.common.errors import InputError
+from mpiunlearn.common.seeds import EVERYONE, generator
+from mpiunlearn.data.files.ids import AS_GROUP, AS_ID, RecordId, matching
+from mpiunlearn.data.names import WHOLE, class_index, listed
+
+TEST_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`x` is an array, a `Table` or `ImageFiles`. `y` indexes the data set's classes.
+
+    `ids` name the records, `owners` their clients, and `groups` the people whom they are about.
+    """
+
+    x: Any
+    y: np.ndarray
+    ids: np.ndarray | None = None
+    owners: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, which: np.ndarray) -> "Rows":
+        tags = (None if column is None else column[which] for column in (self.ids, self.owners, self.groups))
+        return Rows(self.x[which], self.y[which], *tags)
+
+    def anonymous(self) -> "Rows":
+        return Rows(self.x, self.y)
+
+    def names(self) -> list[np.ndarray]:
+        """The columns of all that a request may call each row: its id and its group, bare and with a prefix."""
+        tags = [(AS_ID, self.ids), (AS_GROUP, self.groups)]
+        return [start + column for prefix, column in tags if column is not None for start in ("", prefix)]
+
+    def named(self, asked: Sequence[RecordId]) -> np.ndarray:
+        """Which rows these ids or groups name."""
+        named = np.zeros(len(self), dtype=bool)
+        for column in self.names() if asked else ():
+            found = set(matching(asked, column))
+            named |= np.array([name in found for name in column], dtype=bool)
+        return named
+
+    def to_deal(self, used: np.ndarray, by_group: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Of the rows `used`, those to deal out to clients, and which of them each follows: a group stays whole."""
+        if self.groups is None or not by_group:
+            return used, np.arange(len(used))
+        _, first, follows = np.unique(self.groups[used], return_index=True, return_inverse=True)
+        return used[first], follows
+
+    def contents(self, classes: Sequence[str]) -> list[bytes]:
+        """A hash of each row's input and label, which no other row has a part in."""
+        if not isinstance(self.x, np.ndarray):
+            inputs = self.x.contents()
+        else:
+            inputs = (row.encode() if isinstance(row, str) else row.tobytes() for row in self.x)
+        labels = [f"{name}\0".encode() for name in classes]
+        return [hashlib.sha256(labels[y] + x).digest() for x, y in zip(inputs, self.y, strict=True)]
+
+    def digest(self, classes: Sequence[str]) -> str:
+        ids = "\0".join(name for column in (self.ids, self.groups) if column is not None for name in column)
+        return hashlib.sha256(b"".join(self.contents(classes)) + ids.encode()).hexdigest()
+
+    def lots(self, classes: Sequence[str], purpose: str) -> np.ndarray:
+        """A random number in [0, 1) for each row, drawn from its group, id or contents, and from nothing else."""
+        names = self.ids if self.groups is None else self.groups
+        keys = self.contents(classes) if names is None else [name.encode() for name in names]
+        drawn = b"".join(hashlib.sha256(f"{purpose}\0".encode() + key).digest()[:4] for key in keys)
+        return np.frombuffer(drawn, "<u4") / 2**32
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`unused` names what was left out of the user's files, and `codes` the labels that stand for listed classes.
+
+    `by_row` says that whatever is drawn for a row depends on that row alone, so that others can be deleted.
+    `other_codes` are codes that would fit its labels as well. `faults` are grounds to refuse it for a new run.
+    """
+
+    train: Rows
+    test: Rows
+    classes: list[str]
+    kind: str = "images"
+    unused: Sequence[str] = ()
+    lists_classes: bool = False
+    codes: Sequence[int] = ()
+    test_is_held_out: bool = False
+    by_row: bool = False
+    other_codes: Sequence[int] = ()
+    faults: Sequence[str] = ()
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether a request can name its records, by id or by group."""
+        return self.train.ids is not None or self.train.groups is not None
+
+    @property
+    def x_train(self) -> Any:
+        return self.train.x
+
+    @property
+    def y_train(self) -> np.ndarray:
+        return self.train.y
+
+    @property
+    def x_test(self) -> Any:
+        return self.test.x
+
+    @property
+    def y_test(self) -> np.ndarray:
+        return self.test.y
+
+    def holds(self, asked: Iterable[RecordId]) -> list[str]:
+        """Those of these ids and groups that it has, for training or held out. One that is both is refused."""
+        asked, parts = list(asked), (self.train, self.test)
+        held = [name for rows in parts for column in rows.names() for name in matching(asked, column)]
+        ids = {name for rows in parts if rows.ids is not None for name in rows.ids}.intersection(held)
+        for rows in parts:
+            if rows.ids is None or rows.groups is None:
+                continue
+            for own, group in zip(rows.ids, rows.groups, strict=True):
+                if group in ids and group != own:
+                    raise InputError(
+                        f"{group} could mean a record (data.id) or a group (data.group);"
+                        f" write {AS_ID}{group} or {AS_GROUP}{group}"
+                    )
+        return list(dict.fromkeys(held))
+
+    def relabelled(self, classes: list[str], key: str) -> "Dataset":
+        """With labels that index another list of classes."""
+        index = np.zeros(len(self.classes), dtype=np.int64)
+        for label in np.union1d(self.train.y, self.test.y):
+            name = self.classes[label]
+            try:
+                index[label] = class_index(classes, int(name) if _is_code(name, classes) else name, key)
+            except InputError:
+                raise InputError(f"it has the class {name!r}, which is not in {key}: {listed(classes)}") from None
+        train, test = (replace(rows, y=index[rows.y]) for rows in (self.train, self.test))
+        return replace(self, train=train, test=test, classes=classes)
+
+    def under_classes(self, classes: list[str]) -> "Dataset":
+        """With labels that index these classes and, after them, any others that it has."""
+        return self.relabelled(classes + [name for name in self.classes if name not in classes], "classes")
+
+    def split_by_row(self) -> "Dataset":
+        """If there is no test split, hold out each row with a chance of a fifth."""
+        return self if len(self.test) else self._holding_out(self.train.lots(self.classes, "test split") < TEST_SHARE)
+
+    def split_by_class(self, seeds: Mapping[str, int] | None = None) -> "Dataset":
+        """If there is no test split, hold out a fifth of each class: the same one for every seed.
+
+        Each owner's samples are split on their own, so that no client's data decides another's shard. A class is
+        drawn under its position or, where erasures may shift that, under its entry in `seeds`.
+        """
+        if len(self.test):
+            return self
+        labels, held = self.train.y, np.zeros(len(self.train), dtype=bool)
+        owners = np.zeros(len(held)) if self.train.owners is None else self.train.owners
+        for owner in np.unique(owners):
+            own = np.flatnonzero(owners == owner)
+            for label in np.unique(labels[own]):
+                seed = label if seeds is None else seeds.get(self.classes[label], 0)
+                members = generator(0, EVERYONE, "test split", seed).permutation(own[labels[own] == label])
+                held[members[: round(TEST_SHARE * len(members))]] = True
+        return self._holding_out(held)
+
+    def _holding_out(self, held: np.ndarray) -> "Dataset":
+        return replace(self, train=self.train[~held], test=self.train[held], test_is_held_out=True)
+
+
+def _is_code(name: str, classes: list[str]) -> bool:
+    return name not in classes and bool(WHOLE.fullmatch(name))

@@ -1,0 +1,155 @@
+"""Open what a config names: one site, the public test set, or data in one place."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from mpiunlearn.common.errors import InputError
+from mpiunlearn.data.files.columns import Columns, Table
+from mpiunlearn.data.files.dataset import Dataset, Rows
+from mpiunlearn.data.files.folders import folder_inputs, load_folder
+from mpiunlearn.data.files.images import ImageFiles
+from mpiunlearn.data.files.npz import load_npz, npz_inputs
+from mpiunlearn.data.files.standard import load_standard
+from mpiunlearn.data.names import in_order
+from mpiunlearn.data.settings import STANDARDISED, DataSettings, is_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@contextmanager
+def about(key: str, path: Path | str) -> Iterator[None]:
+    """Put the key and the file in front of what is found wrong."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {path}: {error}") from error
+    except OSError as error:
+        raise InputError(f"{key}: {path} cannot be read: {error.strerror or error}") from error
+
+
+def load_site(settings: DataSettings, client: int, codes: Sequence[int] = ()) -> Dataset:
+    """Opens this client's file or folder and nothing else. Its `test` rows are the client's own."""
+    key, path = settings.site(client)
+    site = replace(_read(settings, key, path, codes), by_row=True)
+    if site.train.owners is not None and len(set(site.train.owners)) > 1 and path.is_dir():
+        raise InputError(f"{key}: {path}: a site's images must lie in class/, with no level between")
+    if not settings.test:
+        return site.split_by_row()
+    unused = [*site.unused, "its test split"] if len(site.test) else site.unused
+    return replace(site, test=site.test[site.test.y < 0], unused=unused)
+
+
+def load_public(settings: DataSettings, with_ids: bool = False) -> Dataset | None:
+    """The data set whose `test` rows are the public test set."""
+    if settings.test is None:
+        return None
+    public = _read(settings, "data.test", settings.test, public=True)
+    if not len(public.train):
+        raise InputError(f"data.test: {settings.test} has no rows")
+    return replace(public, train=public.test, test=public.train if with_ids else public.train.anonymous())
+
+
+def load_dataset(
+    settings: DataSettings,
+    classes: list[str] | None = None,
+    codes: Sequence[int] = (),
+    split_seeds: Mapping[str, int] | None = None,
+) -> Dataset:
+    """Data in one place, with its test split. The other arguments are those that a run has recorded."""
+    where = settings.path or settings.name
+    if settings.path is None:
+        data = _with_listed_classes(load_standard(settings.name, settings.root or Path("data").absolute()), settings)
+    else:
+        data = _read(settings, "data.path", settings.path, codes)
+    public = load_public(settings)
+    if not classes:
+        classes = data.classes if data.lists_classes else in_order(data.classes + (public.classes if public else []))
+    data = data.under_classes(classes)
+    if public:
+        with about("data.test", settings.test or ""):
+            data = replace(
+                data, test=public.relabelled(data.classes, "the data's classes").test, test_is_held_out=False
+            )
+    fitted = settings.owned and not len(data.test) and data.kind in STANDARDISED and settings.normalise == "auto"
+    if fitted or is_table(where) or data.has_ids or data.kind not in ("images", "features"):
+        data = replace(data, by_row=True).split_by_row()
+    else:
+        data = data.split_by_class((split_seeds or {}) if settings.owned and not data.lists_classes else None)
+    if len(data.classes) < 2 or not len(data.test):
+        raise InputError(f"data.path: {where} needs two classes or more, and samples enough for a test split")
+    return data
+
+
+def read_inputs(
+    source: "str | Path | pd.DataFrame", settings: DataSettings, columns: Columns | None = None, key: str = "INPUT"
+) -> tuple[Table | np.ndarray | ImageFiles, np.ndarray | None]:
+    """New records to predict for, read as training reads them: their raw inputs, and their ids or None.
+
+    `source` is a table, a DataFrame, a `.npz` file or a folder of images. No label is needed, and the rows keep
+    their order. Of `settings` only `kind`, `id`, `text` and `missing` matter. `columns` are the model's, as in
+    `Description.columns`; the `names` of the `Table` lack those that the file lacks.
+    """
+    path = Path(source) if isinstance(source, str | Path) else None
+    with about(key, path or "the DataFrame"):
+        form = _form_of(path, settings) if path else "table"
+        if (form == "table") != bool(columns or settings.text):
+            raise InputError("the model takes a table" if columns or settings.text else "the model takes no table")
+        if path and form != "table":
+            return folder_inputs(path) if form == "folder" else npz_inputs(path, settings)
+        from mpiunlearn.data.files.tables import table_inputs
+
+        return table_inputs(path or source, settings, columns or {})
+
+
+def _form_of(path: Path, settings: DataSettings) -> Literal["folder", "table", "arrays"]:
+    if not path.exists():
+        raise InputError("it does not exist")
+    if path.is_dir():
+        if settings.kind not in ("auto", "images"):
+            raise InputError(f"a folder holds images, but data.kind is {settings.kind}")
+        return "folder"
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise InputError("it is a spreadsheet; save the sheet as CSV UTF-8")
+    return "table" if is_table(path) else "arrays"
+
+
+def _read(settings: DataSettings, key: str, path: Path, codes: Sequence[int] = (), public: bool = False) -> Dataset:
+    with about(key, path):
+        form = _form_of(path, settings)
+        if settings.missing and form != "table":
+            raise InputError("data.missing is for the cells of a table")
+        if form == "folder":
+            if settings.group:
+                raise InputError("data.group names a column or an array, and a folder of images has neither")
+            data = load_folder(path, bool(settings.sites), public)
+        elif form == "table":
+            from mpiunlearn.data.files.tables import load_table  # most ranks can do without pandas
+
+            data = load_table(path, settings, public)
+        else:
+            data = load_npz(path, settings, codes, public)
+        if not public:
+            ids = Counter(name for rows in (data.train, data.test) if rows.ids is not None for name in rows.ids)
+            if repeated := [name for name, count in ids.items() if count > 1]:
+                mend = "; a column that names each row's person belongs under data.group"
+                raise InputError(f"the record id {repeated[0]!r} is repeated{mend}")
+            data = replace(data, train=_by_id(data.train), test=_by_id(data.test))
+        return _with_listed_classes(data, settings)
+
+
+def _by_id(rows: Rows) -> Rows:
+    """A file that was sorted, or exported anew, still gives the same bits."""
+    return rows if rows.ids is None else rows[np.argsort(rows.ids)]
+
+
+def _with_listed_classes(data: Dataset, settings: DataSettings) -> Dataset:
+    if not settings.classes:
+        return data
+    return replace(data.relabelled([str(name) for name in settings.classes], "data.classes"), lists_classes=True)

@@ -1,0 +1,239 @@
+"""Read a table: CSV, TSV or Parquet."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from mpiunlearn.common.errors import InputError, suggestion
+from mpiunlearn.data.files.columns import (
+    DELIMITERS,
+    LONGEST_TITLE,
+    MISSING,
+    NUMBER,
+    Columns,
+    Table,
+    declared_levels,
+    plain,
+    spelled,
+)
+from mpiunlearn.data.files.dataset import Dataset, Rows
+from mpiunlearn.data.names import WHOLE, in_order, listed
+from mpiunlearn.data.settings import DataSettings
+
+COMMA_NUMBER = r"[-+]?[0-9]*,[0-9]+(?:e-[0-9]+|e\+?0*[0-9]{1,2})?"
+THOUSANDS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+FEWEST_TO_JUDGE = 20
+
+# Takes the names in each of a file's first lines, as each delimiter parts them, and picks the header.
+HeaderRule = Callable[[list[list[str]]], int]
+
+
+def load_table(path: Path, settings: DataSettings, public: bool = False) -> Dataset:
+    """A `public` test set needs neither ids, groups nor owners."""
+    if settings.kind not in ("auto", "features", "text"):
+        raise InputError(f"a table holds features or text; save {settings.kind} as a .npz file")
+    if (label := settings.label) is None:
+        raise InputError("it is a table, so data.label must name the column that holds the class")
+    cells, semicolons = _cells(path, lambda lines: _line_with_label(lines, label))
+    labels = _labels(cells, label, [str(name) for name in settings.classes or ()])
+    ids = _ids(cells, settings.id, "data.id", ("",), optional=public)
+    groups = _ids(cells, settings.group, "data.group", MISSING, optional=public)
+    owners = _owners(cells, settings.partition.column) if settings.partition.column and not public else None
+    classes = in_order(labels)
+    y = pd.Index(classes).get_indexer(labels).astype(np.int64)
+    roles = (label, settings.id, settings.group, settings.text, settings.partition.column)
+    taken = [plain(name) for name in roles if name]
+    names = [name for name in cells.columns if name and name not in taken and not name.startswith("unnamed: ")]
+    if settings.text:
+        rows = Rows(_column(cells, settings.text, "data.text").to_numpy(object), y, ids, owners, groups)
+        return Dataset(rows, rows[y < 0], classes, "text", names)
+    unused = [] if settings.columns else [name for name in cells.columns if name not in (*names, *taken)]
+    if settings.columns:
+        names = [name for name in names if name in map(plain, settings.columns)]
+    rows = Rows(_table(cells[names], semicolons, settings, declared_levels(settings.levels)), y, ids, owners, groups)
+    unused = [name or "a column without a name" for name in unused if (cells[name] != "").to_numpy().any()]
+    return Dataset(rows, rows[y < 0], classes, "features", unused)
+
+
+def table_inputs(
+    source: Path | pd.DataFrame, settings: DataSettings, columns: Columns
+) -> tuple[Table | np.ndarray, np.ndarray | None]:
+    """The model's `columns`, or the texts, of a table that needs no label; and its ids, if it has any."""
+    wanted = [plain(settings.text)] if settings.text else list(columns)
+    cells, semicolons = _cells(source, lambda lines: _line_with_most(lines, wanted))
+    _line_with_most([list(cells.columns)], wanted)
+    ids = _ids(cells, settings.id, "data.id", (), optional=True)
+    if settings.text:
+        return _column(cells, settings.text, "data.text").to_numpy(object), ids
+    levels = {name: values for name, values in columns.items() if values}
+    table = _table(cells[[name for name in cells.columns if name in columns]], semicolons, settings, levels)
+    for name, words in zip(table.names, table.words.T, strict=True):
+        if name not in levels and (words != "").any():
+            row = (words != "").argmax()
+            raise InputError(f"{table.places[row]} has {words[row]!r:.40} under {name}, where the model takes a number")
+    return table, ids
+
+
+def _cells(source: Path | pd.DataFrame, header: HeaderRule) -> tuple[pd.DataFrame, bool]:
+    """The cells as text, indexed by their places, and whether semicolons part them."""
+    if isinstance(source, pd.DataFrame):
+        cells, semicolons = _as_text(source), False
+    elif source.suffix.lower() == ".parquet":
+        cells, semicolons = _parquet(source), False
+    else:
+        cells, semicolons = _text(source, header)
+    if repeated := [name for name in cells.columns[cells.columns.duplicated()] if name]:
+        raise InputError(f"two columns are named {repeated[0]!r}")
+    return cells, semicolons
+
+
+def _parquet(path: Path) -> pd.DataFrame:
+    try:
+        return _as_text(pd.read_parquet(path, dtype_backend="numpy_nullable"))
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise InputError(f"not a Parquet file of plain columns ({error})") from error
+
+
+def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    has_own_index = any(name and name not in frame.columns for name in frame.index.names)
+    frame = frame.reset_index(drop=not has_own_index).astype("string").fillna("")
+    frame.columns, frame.index = map(plain, frame.columns), [f"row {row + 1}" for row in range(len(frame))]
+    return frame
+
+
+def _text(path: Path, find_header: HeaderRule) -> tuple[pd.DataFrame, bool]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"not UTF-8 text; save it as CSV UTF-8 ({error})") from error
+    top = [line[: csv.field_size_limit()] for line in itertools.islice(io.StringIO(text), LONGEST_TITLE)]
+    title, choice = divmod(find_header([_names(line, mark) for line in top for mark in DELIMITERS]), len(DELIMITERS))
+    source = itertools.islice(io.StringIO(text), title, None)
+    reader = csv.reader(source, delimiter=DELIMITERS[choice], skipinitialspace=True, strict=True)
+    rows: dict[str, list[str]] = {}
+    line = title + 1
+    try:
+        header = [plain(name) for name in next(reader)]
+        width = max(column for column, name in enumerate(header, 1) if name)
+        for row in reader:
+            if "".join(row).strip():
+                if len(row) < width or "".join(row[len(header) :]).strip():
+                    raise InputError(f"line {line + 1} has {len(row)} cells, but the header has {len(header)}")
+                rows[f"line {line + 1}"] = (row + [""] * len(header))[: len(header)]
+            line = title + reader.line_num
+    except csv.Error as error:
+        raise InputError(f"line {line + 1} cannot be read ({error})") from error
+    return pd.DataFrame(list(rows.values()), list(rows), header, dtype="string"), DELIMITERS[choice] == ";"
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    return [plain(name) for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _line_with_label(lines: list[list[str]], label: str) -> int:
+    """The header is the first line with the label's column among others."""
+    for index, names in enumerate(lines):
+        if plain(label) in names and any(name not in ("", plain(label)) for name in names):
+            return index
+    raise InputError(f"it has no column {label!r} (data.label); {_first_line(lines)}")
+
+
+def _line_with_most(lines: list[list[str]], wanted: list[str]) -> int:
+    """The header is the first line with as many of the wanted columns as any has."""
+    counts = [len(set(names) & set(wanted)) for names in lines]
+    if not any(counts):
+        raise InputError(f"it has none of the model's columns ({listed(wanted)}); {_first_line(lines)}")
+    return counts.index(max(counts))
+
+
+def _first_line(lines: list[list[str]]) -> str:
+    widest = max(lines[: len(DELIMITERS)], key=len, default=[])
+    return f"line 1 has {listed(widest)[:300] or 'none'}"
+
+
+def _column(cells: pd.DataFrame, name: str, key: str) -> pd.Series:
+    if plain(name) not in cells.columns:
+        raise InputError(f"it has no column {name!r} ({key}); {suggestion(name, cells.columns)}")
+    return cells[plain(name)].str.strip()
+
+
+def _filled(cells: pd.DataFrame, name: str, key: str, missing: Sequence[str] = MISSING) -> pd.Series:
+    column = _column(cells, name, key)
+    if (empty := column.str.lower().isin(missing)).any():
+        cell = column[empty.idxmax()]
+        mend = f"; if {cell} is a class, list the classes under data.classes" if cell and key == "data.label" else ""
+        raise InputError(f"{empty.idxmax()} has no value for {name} ({key}){mend}")
+    return column
+
+
+def _ids(cells: pd.DataFrame, name: str | None, key: str, missing: Sequence[str], optional: bool) -> np.ndarray | None:
+    """A column of ids or groups. An `optional` one may be absent, or have gaps."""
+    if not name or (optional and plain(name) not in cells.columns):
+        return None
+    return _filled(cells, name, key, () if optional else missing).to_numpy(object)
+
+
+def _labels(cells: pd.DataFrame, name: str, listed_classes: list[str]) -> pd.Series:
+    meant = {word.lower() for word in listed_classes if word}
+    labels = _filled(cells, name, "data.label", [word for word in MISSING if word not in meant]).str.normalize("NFC")
+    if (again := labels.str.lower() == plain(name)).any() and ((cells == cells.columns).sum(axis=1) > 1).any():
+        raise InputError(f"{again.idxmax()} repeats the header")
+    decimal = labels.str.fullmatch(r"-?[0-9]+[.,]0+")
+    labels[decimal] = [spelled(float(label.replace(",", "."))) for label in labels[decimal]]
+    if not listed_classes and len(labels) >= FEWEST_TO_JUDGE and labels.nunique() > 0.9 * len(labels):
+        raise InputError(f"nearly every row has another {name}; data.label must name a column of classes")
+    return labels
+
+
+def _owners(cells: pd.DataFrame, name: str) -> np.ndarray:
+    owners = _filled(cells, name, "data.partition.column").to_numpy(str)
+    numbered = all(WHOLE.fullmatch(owner) and len(owner) < 10 for owner in set(owners))
+    return owners.astype(np.int64) if numbered else owners
+
+
+def _table(cells: pd.DataFrame, semicolons: bool, settings: DataSettings, levels: Mapping[str, list[str]]) -> Table:
+    """A word such as NA is missing, unless it is among its column's `levels`."""
+    numbers, words = np.full(cells.shape, np.nan), np.full(cells.shape, "", dtype=object)
+    tidy = {name: _tidied(cells[name]) for name in cells.columns}
+    commas = {name: column.str.fullmatch(COMMA_NUMBER) for name, column in tidy.items()}
+    decimal_commas = any(found.any() for found in commas.values())
+    # Semicolons go with decimal commas, unless some number in the file says otherwise.
+    points = (
+        column.str.fullmatch(r"[-+]?[0-9]*\.[0-9]+") & ~column.str.fullmatch(THOUSANDS) for column in tidy.values()
+    )
+    doubtful = decimal_commas or (semicolons and not any(found.any() for found in points))
+    for index, (name, column) in enumerate(tidy.items()):
+        if doubtful:
+            _refuse_thousands(name, column, "." if semicolons else ",")
+        column = column.mask(commas[name], column.str.replace(",", "."))
+        counted = column.str.fullmatch(NUMBER).to_numpy(bool)
+        numbers[counted, index] = column[counted].to_numpy(object).astype(np.float64) + 0.0
+        codes = settings.missing_codes(name) or []
+        coded = np.isin(numbers[:, index], [float(code) for code in codes if re.fullmatch(NUMBER, code)])
+        numbers[coded, index] = np.nan
+        missing = [word for word in MISSING if not word or word not in levels.get(name, ())]
+        said = ~counted & ~column.isin(missing + codes).to_numpy(bool)
+        words[said, index] = column[said].to_numpy(object)
+    return Table(list(cells.columns), numbers, words, cells.index.to_numpy(object))
+
+
+def _tidied(column: pd.Series) -> pd.Series:
+    codes, distinct = pd.factorize(column)
+    words = [plain(word).replace("\N{MINUS SIGN}", "-") for word in distinct.tolist()]
+    return pd.Series(pd.array(words, dtype="string")[codes], column.index)
+
+
+def _refuse_thousands(name: str, column: pd.Series, mark: str) -> None:
+    """1,234 is a thousand and more in one country, and little more than 1 in the next."""
+    marked = column[column.str.contains(mark, regex=False)]
+    if len(marked) and marked.str.fullmatch(THOUSANDS).all():
+        raise InputError(
+            f"{marked.index[0]}: {marked.iloc[0]} under {name} could be read in two ways;"
+            " save the file with commas between cells, decimal points and no separator for thousands"
+        )

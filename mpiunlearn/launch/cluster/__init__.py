@@ -1,0 +1,1 @@
+"""Step 2: find the launcher and the hosts, and place the clients on them."""

@@ -1,0 +1,245 @@
+"""Decide whether `--out` starts, resumes or branches a run, and get the folder ready."""
+
+import platform
+import shutil
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+
+import msgspec
+import yaml
+
+from mpiunlearn.common.errors import InputError, RunError
+from mpiunlearn.data.preprocessing.description import Description
+from mpiunlearn.data.preprocessing.survey import Survey
+from mpiunlearn.experiment.config import Config
+from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.experiment.pinning import pinned
+from mpiunlearn.experiment.provenance import initial_origin
+from mpiunlearn.launch.opening.branch import branch_point, inherit, refuse_returns, refuse_unknown_ids
+from mpiunlearn.launch.opening.pending import pending_requests, record_deaths
+from mpiunlearn.launch.opening.resume import edges_of, refuse_changed_data, refuse_differences
+from mpiunlearn.protocol.events import EventType
+from mpiunlearn.protocol.membership import Memory
+from mpiunlearn.store import checkpoints, metrics, releases
+from mpiunlearn.store.control import Control
+from mpiunlearn.store.damage import resume_point
+from mpiunlearn.store.folder import DRAFTS, FORMAT_VERSION, Parent, RunFolder, publish, write_json
+from mpiunlearn.store.lock import locked
+from mpiunlearn.store.manifest import BranchPoint, Departed, Manifest
+from mpiunlearn.store.receipts import drop_receipts_after, read_receipts
+from mpiunlearn.store.records import MEASURES, ClientStatus, PendingRequest, RequestStatus, Status
+from mpiunlearn.store.requests import event_on_record, on_record, purging, read_purged
+from mpiunlearn.store.status import read_records, read_status, status_by_clients
+from mpiunlearn.store.stored import stored_graph
+
+PACKAGES = ("mpiunlearn", "torch", "numpy", "h5py")
+
+
+def experiment_for(
+    config: Config,
+    folder: RunFolder,
+    parent: RunFolder | None = None,
+    survey: Callable[[Config], Sequence[Survey]] | None = None,
+) -> Experiment:
+    """A resume or a branch takes the data's description, and what the config leaves open, from the earlier run.
+
+    Otherwise `survey`, if given, asks the sites what they hold.
+    """
+    earlier = next((run for run in (folder, parent) if run and run.manifest_file.exists()), None)
+    config = pinned(config, earlier.manifest.config if earlier else None)
+    if not earlier:
+        return Experiment(config, surveys=survey(config) if survey and config.data.sites else None)
+    # Whether FedAvg goes through a hub was decided when the run began.
+    same_fedavg = config.mixing == earlier.manifest.config["mixing"] == "fedavg"
+    experiment = Experiment(
+        config, stored_graph(earlier) if same_fedavg else None, description=Description(**earlier.manifest.data)
+    )
+    experiment.look_up = partial(event_on_record, earlier)
+    experiment.recorded_origin = earlier.manifest.origin
+    refuse_differences(experiment, earlier, "--out" if earlier is folder else "--from")
+    return experiment
+
+
+def open_folder(
+    experiment: Experiment,
+    folder: RunFolder,
+    parent: RunFolder | None,
+    supervises: bool,
+    only_serves: bool = False,
+) -> bool:
+    """Claim the folder for a launch. False if the run has finished, and there is nothing to do."""
+    with locked(*(run for run in (folder, parent) if run and run.manifest_file.exists())):
+        return _open(experiment, folder, parent, supervises, only_serves)
+
+
+def _open(
+    experiment: Experiment, folder: RunFolder, parent: RunFolder | None, supervises: bool, only_serves: bool
+) -> bool:
+    source, tick, damage = None, None, list[str]()
+    if folder.manifest_file.exists():
+        _refuse_if_in_use(folder)
+        source, (tick, damage) = folder, resume_point(folder)
+        if not _has_work_left(experiment, folder, damage):
+            refuse_changed_data(experiment, folder, tick, "--out")
+            return False
+        _refuse_to_relearn(folder, tick, damage)
+        record_deaths(folder)
+        refuse_changed_data(experiment, folder, tick, "--out")
+        only_serves = only_serves and not _falls_back(folder, tick)
+    elif folder.path.exists() and not (Control(folder).was_claimed() or _is_empty(folder)):
+        raise InputError(f"--out: {folder.path} exists and is not a run folder; name a new or empty one")
+    if parent and tick is None:
+        refuse_differences(experiment, parent, "--from")
+        source, tick = parent, branch_point(experiment, parent)
+        refuse_changed_data(experiment, parent, tick, "--from")
+        refuse_unknown_ids(experiment, parent)
+        if not (isinstance(parent, Parent) and parent.allows_return):
+            refuse_returns(experiment, parent, tick)
+    try:
+        Control(folder).claim(supervises)
+    except (OSError, RunError) as error:
+        raise InputError(f"--out: cannot write to {folder.path}: {error}") from error
+    folder.make_private()
+    folder.hold()
+    try:
+        _lay_out(experiment, folder, source, tick, only_serves, damage)
+    except BaseException:
+        # A new folder stays marked as a run's, and an old one must not seem to be in use.
+        if folder.manifest_file.exists():
+            Control(folder).release()
+        raise
+    return True
+
+
+def reopen_folder(experiment: Experiment, folder: RunFolder) -> None:
+    """Get a folder that this process has claimed ready for another launch, from its last whole checkpoint."""
+    record_deaths(folder)
+    tick, damage = resume_point(folder)
+    _lay_out(experiment, folder, folder, tick, folder.manifest.only_serves, damage)
+
+
+def _is_empty(folder: RunFolder) -> bool:
+    return folder.path.is_dir() and all(entry == folder.control for entry in folder.path.rglob("[!.]*"))
+
+
+def _has_work_left(experiment: Experiment, folder: RunFolder, damage: list[str]) -> bool:
+    status = read_status(folder)
+    return status.state != "finished" or experiment.config.rounds > status.rounds or bool(status.not_begun or damage)
+
+
+def _refuse_to_relearn(folder: RunFolder, tick: int | None, damage: list[str]) -> None:
+    """From the start, the script would have a client train again on what has been purged."""
+    asked = {each.name for each in on_record(folder)}
+    scripted = [receipt for receipt in read_receipts(folder) if receipt.id not in asked]
+    if tick is None and scripted and (read_purged(folder).checkpoints or purging(folder, [r.id for r in scripted])):
+        cause = damage[0].rpartition(". ")[0] if damage else f"{folder.path / 'checkpoints'} has no whole checkpoint"
+        raise InputError(
+            f"--out: {cause}, and earlier checkpoints are purged. To start over would learn from"
+            f" {scripted[0].in_words} again. Restore the file, or start a new run without that data"
+        )
+
+
+def _falls_back(folder: RunFolder, tick: int | None) -> bool:
+    """Whether to stop soon after this tick would leave a finished run unfinished, or a scripted leaver back in."""
+    status, asked = status_by_clients(folder), {each.name for each in on_record(folder)}
+    return status.state == "finished" or any(r.id not in asked and r.ticks[1] > (tick or 0) for r in status.served)
+
+
+def _refuse_if_in_use(folder: RunFolder) -> None:
+    status, owner = read_status(folder), Control(folder).owner()
+    if owner or status.state == "running":
+        user = owner or next(client for client in status.active if client.pid)
+        raise InputError(f"--out: {folder.path} is still in use by process {user.pid} on {user.host}")
+
+
+def refuse_another_experiment(experiment: Experiment, folder: RunFolder) -> None:
+    refuse_differences(experiment, folder, "--out")
+    refuse_changed_data(experiment, folder, resume_point(folder)[0], "--out")
+
+
+def _lay_out(
+    experiment: Experiment,
+    folder: RunFolder,
+    source: RunFolder | None,
+    tick: int | None,
+    only_serves: bool,
+    damage: list[str],
+) -> None:
+    """Safe to repeat after a kill at any point: nothing that the resume tick needs is removed."""
+    parent = folder.manifest.parent if source is folder else None
+    if source and source is not folder and tick is not None:
+        parent = BranchPoint(path=str(source.path), tick=tick)
+        inherit(source, folder, tick)
+        releases.inherit(source, folder)
+    experiment.look_up = partial(event_on_record, folder)
+    pending = pending_requests(experiment, folder, tick)
+    write_json(folder.start_file, _status_at(experiment, source, tick).plain())
+    departed = _departed(source, tick, pending) if source and tick is not None else {}
+    for later in checkpoints.ticks(folder):
+        if tick is None or later > tick:
+            shutil.rmtree(checkpoints.directory(folder, later))
+    metrics.set_damaged_aside(folder)
+    metrics.rewind(source or folder, folder, -1 if tick is None else tick)
+    for stale in (*folder.path.rglob(DRAFTS), folder.audit_file, *folder.clients.glob("*.json")):
+        stale.unlink(missing_ok=True)
+    drop_receipts_after(folder, tick or 0)
+    if read_purged(folder).checkpoints > (tick or 0):
+        folder.purged_file.unlink()  # the requests are served again, and so is their purge
+    config = experiment.config.plain()
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        versions={name: version(name) for name in PACKAGES} | {"python": platform.python_version()},
+        path=str(folder.path),
+        config=config,
+        clients=experiment.clients,
+        edges=edges_of(experiment),
+        data=asdict(experiment.description),
+        origin=msgspec.to_builtins(initial_origin(experiment)),
+        parent=parent,
+        resume_tick=tick,
+        departed=departed,
+        pending=pending,
+        only_serves=only_serves,
+        damage=damage,
+    )
+    if experiment.config.privacy:
+        manifest.family = source.manifest.family if source else uuid.uuid4().hex
+    publish(folder.config_file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
+    folder.write_manifest(manifest)
+
+
+def _status_at(experiment: Experiment, source: RunFolder | None, tick: int | None) -> Status:
+    """Who is there at this checkpoint, and what has been served by then."""
+    memory = checkpoints.common_memory(source, tick) if source and tick is not None else Memory()
+    timeline, now = experiment.script.timeline(memory.notices, memory.idle), memory.tick
+    status = Status(format_version=FORMAT_VERSION, state="stopped", round=timeline.at(now).round)
+    present, to_come = timeline.holders(now), experiment.script.latecomers - timeline.joined(now)
+    known = {notice.key for notice in memory.notices}
+    for client in range(experiment.clients):
+        incarnation = timeline.incarnation(client, now)
+        away = (
+            "crashed" if (EventType.CRASH, client, incarnation) in known else "absent" if client in to_come else "left"
+        )
+        status.clients.append(
+            ClientStatus(id=client, state="active" if client in present else away, incarnation=incarnation)
+        )
+    for request in status_by_clients(source).requests if source and now else ():
+        if request.first_tick is not None and request.first_tick < now:
+            outcome = request.outcome if request.ticks[1] <= now else "pending"
+            status.requests.append(RequestStatus.like(request, outcome=outcome, served_by=[], ids=msgspec.UNSET))
+    return status
+
+
+def _departed(source: RunFolder, tick: int, pending: list[PendingRequest]) -> dict[int, Departed]:
+    """Clients that have left have no checkpoint, so their last figures are handed on here."""
+    departed, present = dict(source.manifest.departed), set(checkpoints.clients_at(source, tick))
+    present -= {item.client for item in pending if item.needs_nothing}
+    for client, record in read_records(source).items():
+        if client not in present:
+            costs = {row.id: row.own for row in record.requests if row.first_tick is not None and row.first_tick < tick}
+            latest = {key: value for key in MEASURES if (value := getattr(record, key)) is not None}
+            departed[client] = Departed(latest=latest, requests=costs, samples=record.samples)
+    return departed

@@ -1,0 +1,1 @@
+"""Step 4: watch the ranks, and launch them again when the job dies."""
