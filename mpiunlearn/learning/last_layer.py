@@ -1,6 +1,5 @@
 """A client's last linear layer, for methods that solve it rather than train it."""
 
-import torch
 from torch import Tensor, nn
 
 from mpiunlearn.common.errors import InputError
@@ -34,8 +33,10 @@ class LastLayer:
         client = self._client
         if client.task.on_features:
             return samples.x
-        module = client.network.module.eval()
-        with torch.autocast(client.device.type, torch.bfloat16, enabled=client.network.bfloat16):
-            return features_of_each(
-                samples, lambda x: features_of(module, self._layer, x), self.inputs, client.device, client.progress
-            )
+        network, module = client.network, client.network.module.eval()
+
+        def of_one(sample: Tensor) -> Tensor:
+            with network.unchanged(), network.precision():
+                return features_of(module, self._layer, sample)
+
+        return features_of_each(samples, of_one, self.inputs, client.device, client.progress)

@@ -15,7 +15,7 @@ Combine = Literal["mix", "adopt", "none"]
 
 @dataclass(frozen=True)
 class Event:
-    """A line of the script. `incarnation` is the incarnation of the client that it concerns.
+    """A line of the script. `incarnation` counts how often its client has come back before.
 
     A rejoin `after_death` follows the end of the client's process, so only a later launch than that can have it.
     """

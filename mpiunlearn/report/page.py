@@ -17,6 +17,7 @@ from mpiunlearn.common.console import percent, say, table
 from mpiunlearn.data.names import listed
 from mpiunlearn.report import frames, latex, tables
 from mpiunlearn.report.figures import SHARED_CURVES, SettingFigures
+from mpiunlearn.report.fonts import Fonts
 from mpiunlearn.report.study import Study
 from mpiunlearn.store.folder import publish
 from mpiunlearn.store.lock import locked
@@ -43,12 +44,14 @@ def write_report(path: Path, features: FeatureNetwork | None = None, against: st
 def _write_report(path: Path, features: FeatureNetwork | None, against: str | None) -> None:
     study, out = Study(path), path / "report"
     differences = study.differences(against)
-    settings, for_paper = [], {}
+    settings, for_paper, fonts = [], {}, Fonts()
     with matplotlib.rc_context(STYLE):
         for number, name in enumerate(dict.fromkeys(study.cells.setting), 1):
             setting, figures = SettingFigures(study, name, features), []
             for stem, caption, figure in setting:
-                figures += [_saved(figure, out, f"{number}-{stem}", caption)] if figure else []
+                if figure:
+                    with fonts.chosen_for(figure):
+                        figures.append(_saved(figure, out, f"{number}-{stem}", caption))
                 if figure and stem == SHARED_CURVES:
                     for_paper[name] = f"{number}-{stem}.pdf", caption
             settings.append({"name": name, "figures": figures, "qualities": setting.qualities})
@@ -77,7 +80,7 @@ def _write_report(path: Path, features: FeatureNetwork | None, against: str | No
     )
     publish(out / "index.html", page.encode())
     _show(study, needless)
-    say(f"The report is {out / 'index.html'}")
+    say(*fonts.hints(), f"The report is {out / 'index.html'}")
 
 
 def _show(study: Study, needless: list[str]) -> None:

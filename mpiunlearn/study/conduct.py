@@ -22,7 +22,7 @@ from mpiunlearn.report.page import write_report
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder, publish, read_json
 from mpiunlearn.store.status import failure_of, read_status
-from mpiunlearn.study.design import Design, Task
+from mpiunlearn.study.design import Design, Training
 from mpiunlearn.study.search import pick
 
 
@@ -62,7 +62,7 @@ def conduct(design: Design, out: Path, jobs: int, only: int | None, progress: Pr
     return Exit.FAILED if any(codes) else Exit.FINISHED
 
 
-def _runs(tasks: list[Task], out: Path) -> dict[Path, Config]:
+def _runs(tasks: list[Training], out: Path) -> dict[Path, Config]:
     runs = {}
     for task in tasks:
         runs[out / task.path(None)] = _as_recorded(task.training, RunFolder(out / task.path(None)))
@@ -98,7 +98,7 @@ def _refuse_another_study(runs: dict[Path, Config]) -> None:
             refuse_another_experiment(experiment_for(config, folder), folder)
 
 
-def _after_tuning(design: Design, part: Design, out: Path, jobs: int, progress: Progress) -> list[Task]:
+def _after_tuning(design: Design, part: Design, out: Path, jobs: int, progress: Progress) -> list[Training]:
     """The tasks to report, with the options that did best. A candidate that fails is no failure of the study."""
     write_cells(
         out / TUNING, f"{design.name}, tuning", [c for trial in design.trials for c in trial.cells(out / TUNING)]
@@ -113,14 +113,14 @@ def _after_tuning(design: Design, part: Design, out: Path, jobs: int, progress: 
     return tasks
 
 
-def _do_all(tasks: list[Task], out: Path, jobs: int, progress: Progress) -> list[int]:
+def _do_all(tasks: list[Training], out: Path, jobs: int, progress: Progress) -> list[int]:
     codes = _in_parallel(tasks, out, jobs) if jobs > 1 and len(tasks) > 1 else _in_turn(tasks, out, progress)
     if Exit.STOPPED in codes:
         raise Stopped
     return codes
 
 
-def _in_turn(tasks: list[Task], out: Path, progress: Progress) -> list[int]:
+def _in_turn(tasks: list[Training], out: Path, progress: Progress) -> list[int]:
     codes: list[int] = []
     for task in tasks:
         codes.append(_do_task(task, out, progress))
@@ -129,11 +129,11 @@ def _in_turn(tasks: list[Task], out: Path, progress: Progress) -> list[int]:
     return codes
 
 
-def _exit_with_task(task: Task, out: Path) -> None:
+def _exit_with_task(task: Training, out: Path) -> None:
     sys.exit(_do_task(task, out, quietly))
 
 
-def _in_parallel(tasks: list[Task], out: Path, jobs: int) -> list[int]:
+def _in_parallel(tasks: list[Training], out: Path, jobs: int) -> list[int]:
     context = multiprocessing.get_context("spawn")
     waiting = [context.Process(target=_exit_with_task, args=(task, out), daemon=True) for task in reversed(tasks)]
     running: list[multiprocessing.process.BaseProcess] = []
@@ -160,7 +160,7 @@ def _in_parallel(tasks: list[Task], out: Path, jobs: int) -> list[int]:
     return codes
 
 
-def _do_task(task: Task, out: Path, progress: Progress) -> Exit:
+def _do_task(task: Training, out: Path, progress: Progress) -> Exit:
     title, training = f"{task.setting}, seed {task.seed}", RunFolder(out / task.path(None))
     failures = []
     try:

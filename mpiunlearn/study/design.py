@@ -81,7 +81,7 @@ class StudyFile(Settings):
 
 
 @dataclass(frozen=True)
-class Task:
+class Training:
     """One training, and the configs that branch from it, by label.
 
     `searches` has the candidates of each label that is searched. The first stands in `branches` until one is picked.
@@ -93,11 +93,11 @@ class Task:
     branches: dict[str, Config]
     searches: dict[str, dict[str, Config]] = field(default_factory=dict)
 
-    def picking(self, picks: Mapping[str, str]) -> "Task":
+    def picking(self, picks: Mapping[str, str]) -> "Training":
         picked = {label: self.searches[label][candidate] for label, candidate in picks.items()}
         return replace(self, branches=self.branches | picked, searches={})
 
-    def for_tuning(self) -> "Task":
+    def for_tuning(self) -> "Training":
         """With each candidate as a branch, beside the twin."""
         tried = {f"{label}: {words}": c for label, own in self.searches.items() for words, c in own.items()}
         return replace(self, branches={TWIN: self.branches[TWIN]} | tried)
@@ -118,8 +118,8 @@ class Design:
     """`tasks` are reported, and `trials` are those on the tuning seeds."""
 
     name: str
-    tasks: list[Task]
-    trials: list[Task] = field(default_factory=list)
+    tasks: list[Training]
+    trials: list[Training] = field(default_factory=list)
     tuning: Tuning = field(default_factory=Tuning)
     against: str = TWIN
 
@@ -265,7 +265,7 @@ def _methods(study: StudyFile, where: str) -> dict[str, Candidates]:
 
 def _task(
     setting: str, seed: int, document: dict[str, Any], methods: dict[str, Candidates], folder: Path, where: str
-) -> Task:
+) -> Training:
     base = validated(Config, document, where)
     if all(event.action == "join" for event in base.events):
         raise InputError(f"{where}: events: a study compares unlearning, so its config needs a request")
@@ -298,7 +298,9 @@ def _task(
     }
     training = _without_others_traces(validated(Config, with_overrides(document, shared), where), used)
     branches = {label: next(iter(own.values())) for label, own in candidates.items()}
-    return Task(setting, seed, training, branches, {label: own for label, own in candidates.items() if "" not in own})
+    return Training(
+        setting, seed, training, branches, {label: own for label, own in candidates.items() if "" not in own}
+    )
 
 
 def _traces_of(config: Config) -> set[str]:

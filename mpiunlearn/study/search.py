@@ -7,10 +7,10 @@ from mpiunlearn.common.console import say
 from mpiunlearn.common.errors import RunError
 from mpiunlearn.report.frames import results_frame
 from mpiunlearn.store.folder import FORMAT_VERSION, write_json
-from mpiunlearn.study.design import Task, Tuning, folder_name
+from mpiunlearn.study.design import Training, Tuning, folder_name
 
 
-def pick(trials: list[Task], tuning: Tuning, out: Path) -> dict[str, str]:
+def pick(trials: list[Training], tuning: Tuning, out: Path) -> dict[str, str]:
     """For the trials of one setting. A candidate that failed on any seed is out, and of equals the first wins."""
     cells = [cell for trial in trials for cell in trial.cells(out) if cell.status().state == "finished"]
     results, setting, goal = results_frame(audit_cells(cells)), trials[0].setting, tuning.goal

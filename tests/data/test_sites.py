@@ -214,8 +214,9 @@ def test_sites_that_are_named_by_numbers(tmp_path):
 
 def test_check_says_when_raw_samples_leave_a_client(tmp_path):
     data = write_sites(tmp_path)
-    assert "start as raw samples" in check(tmp_path, data, "unlearning.method=quickdrop").output
-    quiet = check(tmp_path, data, "unlearning.method=quickdrop", "traces.synthetic.start=noise")
+    loud = check(tmp_path, data, "unlearning.method=quickdrop", "traces.synthetic.start=real")
+    assert "start as raw samples" in loud.output
+    quiet = check(tmp_path, data, "unlearning.method=quickdrop")
     assert (quiet.exit_code, "raw samples" in quiet.output) == (0, False)
     with pytest.raises(InputError, match=r"is an oracle.*data\.sites"):
         check_data(experiment_on(data, unlearning={"method": "sga"}))

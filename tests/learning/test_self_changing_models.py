@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from mpiunlearn.learning.augment import unchanged
 from mpiunlearn.learning.condense.gradient_matching import matching_gradient
+from mpiunlearn.learning.last_layer import LastLayer
 from mpiunlearn.learning.network import Network
 from mpiunlearn.learning.optimisers import SGD
 from mpiunlearn.learning.steps import ClassGradient
@@ -118,3 +119,11 @@ def test_methods_that_take_gradients_in_evaluation_serve_an_rnn(run, method, dev
     config = {"unlearning": {"method": method} | options.get(method, {}), "events": [leave(1, 1)]}
     result = run(config, model={"name": "learning.self_changing:Recurrent"}, rounds=1, device=device)
     assert result.requests.outcome.tolist() == ["served"]
+
+
+def test_features_leave_the_weights_alone_and_depend_on_no_other_sample():
+    model = {"name": CONSTRAINED, "options": {"way": "in place"}}
+    client = client_for({"x": X.numpy(), "y": Y.numpy()}, model, "features")
+    before, features = learnt(client), LastLayer(client).features(client.data)
+    np.testing.assert_equal(learnt(client), before)
+    assert torch.equal(LastLayer(client).features(client.data[np.array([7, 3])]), features[[7, 3]])

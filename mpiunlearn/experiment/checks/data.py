@@ -106,7 +106,7 @@ def _raw_samples(experiment: Experiment) -> list[str]:
         )
     cases = {
         f"{config.unlearning.method} is an oracle: every client gets the raw samples that are to be forgotten": oracle,
-        "synthetic sets start as raw samples, and go to other clients; traces.synthetic.start=noise avoids that": (
+        "synthetic sets start as raw samples, and go to other clients; traces.synthetic.start=centroids avoids that": (
             "synthetic" in experiment.traces and config.traces.synthetic.start == "real"
         ),
         "sketches start as raw samples, and are sent to another client; traces.sketch.start=centroids avoids that": (

@@ -12,9 +12,6 @@ from mpiunlearn.learning.samples import Samples, to_device
 from mpiunlearn.learning.settings import CROSS_ENTROPY
 from mpiunlearn.learning.tasks.base import Task
 
-# scikit-learn refuses what is not finite, but a model that has diverged is measured too.
-HUGE = 1e300
-
 
 class Classification(Task):
     @property
@@ -63,13 +60,18 @@ def accuracy(logits: Tensor, samples: Samples) -> float:
 
 def by_class(scores: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """Each class's recall, their mean, and the mean AUROC of a class against the rest. Absent classes are left out."""
-    from sklearn.metrics import recall_score, roc_auc_score  # a second and 75 MB, which only evaluation needs
+    # scikit-learn takes 20 to 120 ms for this, and every client measures itself. Ranks give AUROC in one pass.
+    from scipy.stats import rankdata
 
-    present = np.unique(labels)
-    recalls = recall_score(labels, scores.argmax(1), labels=present, average=None)
+    counts, right = np.bincount(labels), np.bincount(labels, scores.argmax(1) == labels)
+    present = np.flatnonzero(counts)
+    recalls = right[present] / counts[present]
     values = {f"recall/{label}": float(recall) for label, recall in zip(present, recalls, strict=True)}
     values["balanced_accuracy"] = float(recalls.mean())
     if len(present) > 1:
-        finite = np.nan_to_num(scores[:, present].astype(float), nan=HUGE, posinf=HUGE, neginf=-HUGE)
-        values["auroc"] = float(roc_auc_score(labels[:, None] == present, finite))
+        # A model that has diverged is measured too.
+        ranks = rankdata(np.nan_to_num(scores[:, present], nan=np.inf), axis=0)
+        positives = counts[present]
+        wins = (ranks * (labels[:, None] == present)).sum(0) - positives * (positives + 1) / 2
+        values["auroc"] = float(np.mean(wins / (positives * (len(labels) - positives))))
     return values
