@@ -11,7 +11,7 @@ from mpiunlearn.common.arrays import pack
 from mpiunlearn.common.errors import RunError
 from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.learning.algorithms.base import Inbox
-from mpiunlearn.learning.executors.plain import Layout
+from mpiunlearn.learning.executors.plain import MessageLayout
 from mpiunlearn.protocol.messages import Buffer, Frame
 from mpiunlearn.protocol.timeline import Step
 
@@ -24,7 +24,7 @@ def frame(client: Client, step: Step, tick: int, greets_joiner: bool, caches: bo
     with client.meter("exchange"):
         silent = client.state.algorithm.counts_samples and client.sits_out and averaged is None
         sends = client.has_weights and (greets_joiner or (step.mixes and not silent))
-        layout, payload = _message(client, step) if sends else ((), b"")
+        layout, payload = _message(client, step) if sends else ([], b"")
         traces = client.traces.for_others([]) if caches else {}
         return Frame(
             tick,
@@ -64,7 +64,7 @@ def adopt_model(client: Client, sender: int, model: Buffer) -> None:
     _adopt(client, sender, *msgspec.msgpack.decode(model, type=tuple[list, memoryview, bytes]))
 
 
-def _message(client: Client, step: Step) -> tuple[Layout, Buffer]:
+def _message(client: Client, step: Step) -> tuple[MessageLayout, Buffer]:
     """A model that is not finite is never sent, nor is anything made of it."""
     state = client.state
     message = state.algorithm.message(state)
@@ -78,7 +78,7 @@ def _message(client: Client, step: Step) -> tuple[Layout, Buffer]:
     return client.executor.to_bytes(message)
 
 
-def _adopt(client: Client, sender: int, layout: Layout, payload: Buffer, encoding: bytes) -> None:
+def _adopt(client: Client, sender: int, layout: MessageLayout, payload: Buffer, encoding: bytes) -> None:
     # The encoding comes first, since it may give the model another shape.
     if encoding:
         client.set_encoding(Encoding(**msgspec.json.decode(encoding)))

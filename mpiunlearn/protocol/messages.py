@@ -1,7 +1,7 @@
 """What clients send each other, and its wire format: a JSON header, then raw bytes."""
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -22,7 +22,7 @@ class Frame:
     generation: int = 0
     degree: int = 0
     samples: int = 0
-    layout: Sequence[Sequence[Any]] = ()
+    layout: list[list[Any]] = field(default_factory=list)
     tensors: Buffer = field(default=b"", repr=False)
     """The algorithm's message, as bytes whose `layout` gives each tensor's name, type and shape."""
     cache: bytes = field(default=b"", repr=False)

@@ -1,7 +1,7 @@
 """An executor runs the local steps of a rank's clients, and owns the device. This one takes any module."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from mpiunlearn.learning.state import ClientState
 from mpiunlearn.learning.steps import Steps, run_steps
 from mpiunlearn.learning.tasks.base import Task
 
-Layout = Sequence[Sequence[Any]]
+MessageLayout = list[list[Any]]
 """The name, type and shape of each tensor in a message's bytes."""
 
 
@@ -69,7 +69,7 @@ class Executor:
 
     # Messages.
 
-    def to_bytes(self, tensors: Tensors) -> tuple[Layout, memoryview]:
+    def to_bytes(self, tensors: Tensors) -> tuple[MessageLayout, memoryview]:
         """A copy on the host. The widest types come first, so that each tensor is aligned."""
         ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
         layout = [[name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)] for name, tensor in ordered]
@@ -78,7 +78,7 @@ class Executor:
             flat = torch.empty_like(flat, device=CPU, pin_memory=True).copy_(flat)
         return layout, flat.numpy().data
 
-    def to_tensors(self, layout: Layout, payload: bytes | memoryview) -> Tensors:
+    def to_tensors(self, layout: MessageLayout, payload: bytes | memoryview) -> Tensors:
         """On the device, and only to be read."""
         array = np.frombuffer(payload, np.uint8)
         flat = to_device(array if array.flags.writeable else array.copy(), self.device)

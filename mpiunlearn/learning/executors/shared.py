@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mpiunlearn.learning.executors.plain import Executor, Layout
+from mpiunlearn.learning.executors.plain import Executor, MessageLayout
 from mpiunlearn.learning.models.plain import is_plain
 from mpiunlearn.learning.module_buffers import ModuleBuffers
 from mpiunlearn.learning.network import Network
@@ -36,7 +36,7 @@ class SharingExecutor(Executor):
         else:
             super().restart(task, network)
 
-    def to_tensors(self, layout: Layout, payload: bytes | memoryview) -> Tensors:
+    def to_tensors(self, layout: MessageLayout, payload: bytes | memoryview) -> Tensors:
         """Clients that get the very same message, as from a hub, share its tensors."""
         if self._last_message[0] is not payload:
             self._last_message = payload, super().to_tensors(layout, payload)
