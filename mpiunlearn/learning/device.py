@@ -3,13 +3,18 @@
 import contextlib
 import ctypes
 import os
+import re
 import sys
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.utils.deterministic
 
-from mpiunlearn.common.errors import InputError
+from mpiunlearn.common.errors import InputError, RunError
 from mpiunlearn.learning.models.compiler import compiler_target
 
 CPU = torch.device("cpu")
@@ -18,6 +23,10 @@ DEVICES = Path("/dev")
 NO_GPUS = ("", "-1", "NoDevFiles")
 """The values with which users and SLURM hide all GPUs."""
 WAY_OUT = "To compute on the CPU, say device=cpu, or set CUDA_VISIBLE_DEVICES to nothing"
+NOT_DETERMINISTIC = " does not have a deterministic implementation| defaults to a non-deterministic algorithm"
+"""What follows an operation's name in PyTorch's warnings."""
+NOTES: list[str] = []
+"""What this process has had to `note` since it was set up."""
 
 
 def choose_device(wanted: str, local_rank: int) -> torch.device:
@@ -69,11 +78,53 @@ def _take_gpu(device: torch.device) -> None:
         raise InputError(f"device: PyTorch cannot compute on {device}: {_first_line(error)}. {WAY_OUT}") from error
 
 
+def note(line: str) -> None:
+    """Tell the user, once, of something that makes the run slower or less exact."""
+    if line not in NOTES:
+        NOTES.append(line)
+        print(f"warning: {line}", file=sys.stderr)
+
+
+def fix_gpu_arithmetic() -> None:
+    """Choose kernels whose bits repeat, whatever a plugin or the environment has chosen."""
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False
+    # An operation that has no such kernel then runs, with a warning.
+    torch.set_deterministic_debug_mode("warn")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    warnings.filterwarnings("default", f".*({NOT_DETERMINISTIC})")
+    warnings.showwarning = partial(_note_or_show, warnings.showwarning)
+
+
+def _note_or_show(show: Callable[..., None], message: Warning | str, *rest: Any, **named: Any) -> None:
+    operation, *others = re.split(NOT_DETERMINISTIC, str(message))
+    if others:
+        note(
+            f"{operation:.80} has no deterministic GPU kernel, so this run's bits may not repeat and `verify` may fail"
+        )
+    else:
+        show(message, *rest, **named)
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            "the GPU is out of memory. Lower train.batch_size, or set model.chunk to pass a batch in pieces (not with"
+            " BatchNorm); if ranks share a GPU, lower `ranks` to the number of GPUs; if the samples themselves do not"
+            f" fit, spread the clients over more GPUs. PyTorch says: {_first_line(error):.200}"
+        ) from error
+
+
 def set_up(device: torch.device, threads: int) -> None:
+    NOTES.clear()
     torch.set_num_threads(threads)
     if device.type == "cuda":
         _take_gpu(device)
-        torch.backends.cudnn.deterministic = True
+        fix_gpu_arithmetic()
     if sys.platform == "linux":
         # By default glibc hands each large tensor back to the kernel, and pays page faults for the next.
         with contextlib.suppress(AttributeError):
@@ -92,4 +143,11 @@ def seed_torch(device: torch.device, seed: int) -> None:
 def describe_processor(device: torch.device) -> dict[str, Any]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     facts = {"device": device.type, "processor": name, "threads": torch.get_num_threads()}
-    return facts | {"torch": str(torch.__version__), "compiler": compiler_target()}
+    facts |= {"torch": str(torch.__version__), "compiler": compiler_target()}
+    return facts | describe_gpu_arithmetic() if device.type == "cuda" else facts
+
+
+def describe_gpu_arithmetic() -> dict[str, Any]:
+    allowed = {"convolutions": torch.backends.cudnn.allow_tf32, "products": torch.backends.cuda.matmul.allow_tf32}
+    tf32 = [name for name, on in allowed.items() if on and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"]
+    return {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "tf32": " and ".join(tf32) or "off"}

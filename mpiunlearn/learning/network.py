@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mpiunlearn.learning.models.head import logits_in
 from mpiunlearn.learning.models.plain import is_plain
@@ -48,35 +49,31 @@ class Network:
         """Take this module, with its weights and counters, in place of any earlier one."""
         self.module = module.to(self.device, torch.float32)
         """The `nn.Module`; under a frozen body, the head alone."""
-        frozen = [m for m in module.modules() if self.partly and not any(p.requires_grad for p in m.parameters(False))]
-        still = {id(buffer) for layer in frozen for buffer in layer.buffers(False)}
-        still |= {id(parameter) for parameter in module.parameters() if self.partly and not parameter.requires_grad}
-        self._resting = [layer for layer in frozen if getattr(layer, "track_running_stats", False)]
-        # Tied weights appear under several names and are stored once.
-        named = {
-            id(tensor): (name, tensor)
-            for name, tensor in module.state_dict(keep_vars=True).items()
-            if isinstance(tensor, Tensor) and tensor.is_floating_point() and id(tensor) not in still
-        }
-        tensors = sorted(named.values(), key=lambda item: not item[1].requires_grad)
-        self.layout: Layout = [(name, tuple(tensor.shape)) for name, tensor in tensors]
-        self.sizes = [tensor.numel() for _, tensor in tensors]
-        flat = torch.cat([tensor.detach().flatten() for _, tensor in tensors])
-        # An optimiser that a method holds must go on moving the weights.
-        self.weights = self.weights.copy_(flat) if self.weights.shape == flat.shape else flat
-        for (_, tensor), view in zip(tensors, self.split(self.weights), strict=True):
-            tensor.data = view
-        self.trainable = [tensor for _, tensor in tensors if tensor.requires_grad]
-        self.parameters = self.weights[: sum(tensor.numel() for tensor in self.trainable)]
-        """All that trains, as one flat tensor. Change it in place."""
-        self.buffers = ModuleBuffers(module, [tensor for _, tensor in tensors], whole=not self.partly)
+        still, self._resting = _frozen_in(module) if self.partly else (set(), [])
+        named = _moving_in(module, still)
+        tensors = [tensor for _, tensor in named]
+        self.layout: Layout = [(name, tuple(tensor.shape)) for name, tensor in named]
+        self._flatten(tensors)
+        self.buffers = ModuleBuffers(module, tensors, whole=not self.partly)
         # A plain module changes nothing in itself, so it is spared the checks.
         self._plain = is_plain(module)
-        self._views = Views(module, [] if self._plain else [tensor for _, tensor in tensors])
-        self._recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
-        norms = (layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm))
+        self._views = Views(module, [] if self._plain else tensors)
+        self._recurrent = _layers_of(module, nn.RNNBase)
+        norms = _layers_of(module, nn.modules.batchnorm._BatchNorm)
         self.couples_samples = any(layer not in self._resting for layer in norms)
         self._set_mode(True)
+
+    def _flatten(self, tensors: list[Tensor]) -> None:
+        """Make these tensors views of `weights`."""
+        self.sizes = [tensor.numel() for tensor in tensors]
+        flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
+        # An optimiser that a method holds must go on moving the weights.
+        self.weights = self.weights.copy_(flat) if self.weights.shape == flat.shape else flat
+        for tensor, view in zip(tensors, self.split(self.weights), strict=True):
+            tensor.data = view
+        self.trainable = [tensor for tensor in tensors if tensor.requires_grad]
+        self.parameters = self.weights[: sum(self.sizes[: len(self.trainable)])]
+        """All that trains, as one flat tensor. Change it in place."""
 
     def _set_mode(self, training: bool) -> None:
         self.module.train(training)
@@ -140,7 +137,9 @@ class Network:
         self._views.drop_changes()
         # cuDNN's RNNs have no derivative in evaluation mode, and no second one at all. PyTorch's own have both.
         needs_own_rnn = torch.is_grad_enabled() and any(not layer.training for layer in self._recurrent)
-        with self.precision(), _without_cudnn() if needs_own_rnn else nullcontext():
+        # On a GPU, the backward passes of the fast kernels of attention add in no fixed order.
+        attention = sdpa_kernel(SDPBackend.MATH) if x.is_cuda and torch.is_grad_enabled() else nullcontext()
+        with self.precision(), attention, _without_cudnn() if needs_own_rnn else nullcontext():
             # A copy, since some models change their input in place.
             return logits_in(self.module(x.clone())).float()
 
@@ -193,6 +192,28 @@ class Network:
         size = self.chunk or getattr(self.module, "prediction_batch", usual)
         with self.unchanged():
             return torch.cat([self.forward(part, False) for part in x.split(size)])
+
+
+def _layers_of(module: nn.Module, kind: type[nn.Module]) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, kind)]
+
+
+def _frozen_in(module: nn.Module) -> tuple[set[int], list[nn.Module]]:
+    """The ids of the tensors that stand still, and the frozen layers that would otherwise gather statistics."""
+    layers = [layer for layer in module.modules() if not any(p.requires_grad for p in layer.parameters(False))]
+    still = {id(buffer) for layer in layers for buffer in layer.buffers(False)}
+    still |= {id(parameter) for parameter in module.parameters() if not parameter.requires_grad}
+    return still, [layer for layer in layers if getattr(layer, "track_running_stats", False)]
+
+
+def _moving_in(module: nn.Module, still: set[int]) -> list[tuple[str, Tensor]]:
+    """The other tensors of floats, by name, with those that train first. Tied weights appear once."""
+    named = {
+        id(tensor): (name, tensor)
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and id(tensor) not in still
+    }
+    return sorted(named.values(), key=lambda item: not item[1].requires_grad)
 
 
 @contextmanager

@@ -2,7 +2,10 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,10 +15,11 @@ from torch import Tensor
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.settings import Fraction, Momentum, Settings
 from mpiunlearn.learning.augment import Transform, draw_siamese, unchanged
-from mpiunlearn.learning.condense import NO_TOKENS, distribution_matching, gradient_matching
+from mpiunlearn.learning.condense import NO_TOKENS, distribution_matching
 from mpiunlearn.learning.condense.centroids import cluster
+from mpiunlearn.learning.condense.gradient_matching import Match, Matching, matching_gradient, real_gradient
 from mpiunlearn.learning.samples import Samples, to_device
-from mpiunlearn.learning.steps import ClassGradient, LocalStep
+from mpiunlearn.learning.steps import LocalStep
 from mpiunlearn.traces.base import Trace
 
 EMBEDDING_WIDTH = 32
@@ -55,9 +59,7 @@ class Synthetic(Trace):
         if self.options.distiller == "gradient":
             made_up = Samples(client.example, np.zeros(len(client.example), np.int64))
             try:
-                gradient_matching.matching_gradient(
-                    client.network, self._real_gradient(0, made_up, unchanged), made_up.x
-                )
+                matching_gradient(client.network, real_gradient(client.network, 0, made_up, unchanged), made_up.x)
             except (RuntimeError, ValueError) as error:
                 cause = str(error).partition("\n")[0]
                 return f"needs traces.synthetic.distiller=distribution, as gradients cannot be matched ({cause:.150})"
@@ -83,37 +85,49 @@ class Synthetic(Trace):
         noise = rng.standard_normal((size, *real.shape), dtype=np.float32)
         return Samples(to_device(noise, real.device), real.labels[:size])
 
+    @cached_property
+    def _too_few(self) -> WeakKeyDictionary[Samples, dict[int, bool]]:
+        """The answers of `_would_be_copied`, which has to wait for the device."""
+        return WeakKeyDictionary()
+
     def _would_be_copied(self, label: int) -> bool:
         """Whether a class has so few samples that matching them would reconstruct them."""
         data = self.client.data
-        return len(_different(data[data.labels == label], FEWEST_BLENDED)) < FEWEST_BLENDED
+        known = self._too_few.setdefault(data, {})
+        if label not in known:
+            known[label] = len(_different(data[data.labels == label], FEWEST_BLENDED)) < FEWEST_BLENDED
+        return known[label]
 
-    def on_step(self, round: int, step: LocalStep) -> None:
-        client, settings = self.client, self.options
-        count = round * client.task.train.steps_for(len(client.data)) + step.index
-        if count % settings.every:
-            return
+    def matching(self) -> Matching:
+        """The set and the way in which it moves, so that an executor can move it along with its steps."""
         if not self.tensors:
             self.prepare()
-        x, labels = self.tensors["x"], self.tensors["y"].numpy()
-        rng = client.rng("distil", count)
-        gradient = torch.zeros_like(x)
-        reusable = {real.label: real for real in step.by_class if client.task.train.augment == settings.augment}
-        for label, real in step.batch.by_class():
-            if settings.start != "real" and self._would_be_copied(label):
-                continue
-            rows = slice(*np.searchsorted(labels, [label, label + 1]))
-            transform = draw_siamese(x, client.task.flip, rng) if settings.augment else unchanged
-            if settings.distiller == "distribution":
-                gradient[rows] = self._match_distribution(real.x, x[rows], transform, rng)
-            else:
-                target = reusable.get(label) or self._real_gradient(label, real, transform)
-                gradient[rows] = gradient_matching.matching_gradient(client.network, target, x[rows])
-        x.sub_(self.tensors["velocity"].mul_(settings.momentum).add_(gradient), alpha=settings.lr)
+        settings, x, velocity = self.options, self.tensors["x"], self.tensors["velocity"]
+        reuses = self.client.task.train.augment == settings.augment
+        return Matching(x, velocity, settings.lr, settings.momentum, reuses, self._matches)
 
-    def _real_gradient(self, label: int, real: Samples, transform: Transform) -> ClassGradient:
-        _, gradient = self.client.network.gradient(transform(real.x), real.y, training=False)
-        return ClassGradient(label, gradient, transform)
+    def _matches(self, round: int, index: int, batch: Samples) -> Iterator[Match] | None:
+        client = self.client
+        count = round * client.task.train.steps_for(len(client.data)) + index
+        return None if count % self.options.every else self._draw_matches(batch, client.rng("distil", count))
+
+    def _draw_matches(self, batch: Samples, rng: np.random.Generator) -> Iterator[Match]:
+        settings, x, labels = self.options, self.tensors["x"], self.tensors["y"].numpy()
+        for label, real in batch.by_class():
+            if settings.start == "real" or not self._would_be_copied(label):
+                rows = slice(*np.searchsorted(labels, [label, label + 1]))
+                transform = draw_siamese(x, self.client.task.flip, rng) if settings.augment else unchanged
+                yield Match(label, real, rows, transform, rng)
+
+    def on_step(self, round: int, step: LocalStep) -> None:
+        matching = self.matching()
+        if self.options.distiller == "gradient":
+            matching.step(self.client.network, round, step)
+        elif matches := self._matches(round, step.index, step.batch):
+            gradient = torch.zeros_like(matching.x)
+            for _, real, rows, transform, rng in matches:
+                gradient[rows] = self._match_distribution(real.x, matching.x[rows], transform, rng)
+            matching.move(gradient)
 
     def _match_distribution(self, real: Tensor, x: Tensor, transform: Transform, rng: np.random.Generator) -> Tensor:
         self.client.network.samples_processed += len(real) + len(x)

@@ -13,7 +13,7 @@ from mpiunlearn.learning.meter import Meter
 from mpiunlearn.learning.network import Network
 from mpiunlearn.learning.samples import Tensors, to_device
 from mpiunlearn.learning.state import ClientState
-from mpiunlearn.learning.steps import Steps, run_steps
+from mpiunlearn.learning.steps import LocalRound, Steps, run_steps
 from mpiunlearn.learning.tasks.base import Task
 
 MessageLayout = list[list[Any]]
@@ -52,6 +52,10 @@ class Executor:
         seed_torch(self.device, work.seed)
         with work.meter("train"):
             run_steps(work.steps)
+
+    def take_round(self, work: LocalRound) -> torch.Tensor | None:
+        """Take a whole round at once, and return its mean loss; or leave all as it is, and return None."""
+        return None
 
     @property
     def waiting(self) -> Collection[int]:
