@@ -6,7 +6,7 @@ from typing import Any
 
 from mpiunlearn.client import frames, unlearning
 from mpiunlearn.client.client import Client
-from mpiunlearn.client.effects import Compute, Loop, Publish, Release, Wait
+from mpiunlearn.client.effects import Compute, Loop, Publish, Release, Train, Wait
 from mpiunlearn.common.arrays import Arrays, add_into, digest_of, nest, pack, under, unpack
 from mpiunlearn.protocol.members import in_order
 from mpiunlearn.protocol.messages import Buffer
@@ -25,30 +25,45 @@ def until(peer: Peer, ready: Callable[[], bool], seconds: float | None = None, m
 
 def serve(client: Client, step: Step) -> Loop[bool]:
     """False if news cut this tick short."""
+    assert step.phase
+    phase = step.phase
+    if not (yield from _open_tick(client, step)):
+        return False
+    collected: Arrays | None = {}
+    if name := phase.gather or phase.sum:
+        collect = _from_neighbours if phase.actors == "leaver" else _collect
+        collected = yield from collect(client, step, name)
+    # Clients that had heard of a crash may have built another tree.
+    if collected is None or (name and client.view.is_void(step)):
+        return False
+    pool: list[Arrays] = []
+    if phase.gather and client.id in step.actors:
+        pool = [under(str(giver), collected) for giver in sorted(_givers(client, step))]
+        if phase.every_class and _lacks_a_class(pool, under(HELD, collected)):
+            client.peer.decline()
+            return False
+    yield from _act(client, step, pool, collected if phase.sum else {})
+    return (yield from _spread(client, step)) if phase.combine == "adopt" else True
+
+
+def _open_tick(client: Client, step: Step) -> Loop[bool]:
+    """Wait for what the requests' owners announce. False if the tick cannot be served."""
     assert step.attempt and step.phase
-    peer, phase = client.peer, step.phase
+    peer = client.peer
     if client.view.tick == step.attempt.start:
         # A receipt lists only what went into the attempt that succeeds.
         for account in client.accounts_of(step):
             account.sketch_sha256, account.sums_sha256 = None, {}
     yield Publish(urgent=step.index == 0)
     yield from until(peer, lambda: peer.has_announcements(step) or peer.is_void(step))
-    if not peer.has_announcements(step) or (phase.combine == "adopt" and len(step.actors) != 1):
-        return False
-    name = phase.gather or phase.sum
-    collect = _from_neighbours if phase.actors == "leaver" else _collect
-    collected = (yield from collect(client, step, name)) if name else {}
-    # Clients that had heard of a crash may have built another tree.
-    if collected is None or (name and client.view.is_void(step)):
-        return False
-    gathers = phase.gather and client.id in step.actors
-    pool = [under(str(giver), collected) for giver in sorted(_givers(client, step))] if gathers else []
-    if gathers and phase.every_class and _lacks_a_class(pool, under(HELD, collected)):
-        peer.decline()
-        return False
-    total = collected if phase.sum else {}
-    yield Compute(partial(unlearning.run_step, client, step, _payloads(client, step), pool, total))
-    return (yield from _spread(client, step)) if phase.combine == "adopt" else True
+    return peer.has_announcements(step) and (step.phase.combine != "adopt" or len(step.actors) == 1)
+
+
+def _act(client: Client, step: Step, pool: list[Arrays], total: Arrays) -> Loop[None]:
+    if unlearning.acts(client, step):
+        yield Train(partial(unlearning.run_step, client, step, _payloads(client, step), pool, total))
+        if not step.mixes:
+            yield Compute(partial(unlearning.finish_unmixed, client, step))
 
 
 def _lacks_a_class(pool: list[Arrays], held: Arrays) -> bool:

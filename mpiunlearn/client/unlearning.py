@@ -12,8 +12,9 @@ from mpiunlearn.experiment.provenance import limits_of_exactness
 from mpiunlearn.learning.algorithms.base import Shares
 from mpiunlearn.learning.components import Origin
 from mpiunlearn.learning.device import describe_processor, seed_torch
+from mpiunlearn.learning.executors.plain import LocalWork
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.steps import local_steps, run_steps
+from mpiunlearn.learning.steps import Steps, local_steps, run_steps
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.members import lowest
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
@@ -91,16 +92,30 @@ def arrive(client: Client) -> None:
     client.has_weights = False
 
 
+def acts(client: Client, step: Step) -> bool:
+    return bool(client.has_weights and client.id in step.actors and step.phase and step.phase.step)
+
+
 def run_step(client: Client, step: Step, payloads: Payloads, pool: list[Arrays], total: Arrays) -> None:
-    """The method's step, if this client acts in the phase."""
-    if not (client.has_weights and client.id in step.actors and step.phase and step.phase.step):
-        return
-    seed_torch(client.state.device, torch_seed(client, step.phase.name, step.index))
+    """Run the method's step, and hand the executor the local steps that it has left for later."""
+    assert step.phase and step.phase.step
+    seed, deferred = torch_seed(client, step.phase.name, step.index), list[Steps[None]]()
+    seed_torch(client.state.device, seed)
     with client.meter("unlearn"):
-        step.phase.step(_turn(client, step, payloads, pool, total))
-    # No mixing follows: all adopt this model, or it stays one among the members'.
-    if not step.mixes:
-        finish_round(client, Shares(1.0, 1.0 if step.phase.combine == "adopt" else 1 / len(step.members)))
+        step.phase.step(_turn(client, step, payloads, pool, total, deferred))
+    if deferred:
+        client.executor.submit(LocalWork(client.state, _in_turn(deferred), seed, client.meter, "unlearn"))
+
+
+def _in_turn(rounds: list[Steps[None]]) -> Steps[None]:
+    for steps in rounds:
+        yield from steps
+
+
+def finish_unmixed(client: Client, step: Step) -> None:
+    """After a step that no mixing follows: all adopt this model, or it stays one among the members'."""
+    assert step.phase
+    finish_round(client, Shares(1.0, 1.0 if step.phase.combine == "adopt" else 1 / len(step.members)))
 
 
 def offer(client: Client, step: Step, payloads: Payloads) -> Arrays:
@@ -108,7 +123,7 @@ def offer(client: Client, step: Step, payloads: Payloads) -> Arrays:
     assert step.phase and step.phase.offer
     seed_torch(client.state.device, torch_seed(client, f"offer {step.phase.name}", step.index))
     with client.meter("unlearn"):
-        return step.phase.offer(_turn(client, step, payloads, [], {})) if client.has_weights else {}
+        return step.phase.offer(_turn(client, step, payloads, [], {}, None)) if client.has_weights else {}
 
 
 def classes_to_keep(client: Client) -> np.ndarray:
@@ -116,7 +131,15 @@ def classes_to_keep(client: Client) -> np.ndarray:
     return np.zeros(0, np.int64) if client.replays else np.unique(client.state.data.labels)
 
 
-def _turn(client: Client, step: Step, payloads: Payloads, pool: list[Arrays], total: Arrays) -> Turn:
+def _turn(
+    client: Client,
+    step: Step,
+    payloads: Payloads,
+    pool: list[Arrays],
+    total: Arrays,
+    deferred: list[Steps[None]] | None,
+) -> Turn:
+    """Local steps that may wait are put into `deferred`, if there is such a list."""
     assert step.attempt and step.phase
     state, job = client.state, step.attempt.job
     rng = state.rng(f"{step.phase.name} after {step.attempt.round}", step.index)
@@ -140,13 +163,18 @@ def _turn(client: Client, step: Step, payloads: Payloads, pool: list[Arrays], to
             taint("the samples that were to be forgotten")
         return client.forget_sets[job.requests]
 
-    def train(data: Samples | None = None) -> None:
-        data = state.data if data is None else data
+    def steps_on(data: Samples) -> Steps[None]:
         # A trace must hold nothing of what is to be forgotten, nor of what is another client's.
         if data is state.data and client.id in step.stayers:
-            run_steps(traced_steps(client, step.round, rng))
+            yield from traced_steps(client, step.round, rng)
         elif len(data):
-            client.loss = run_steps(local_steps(state, data, step.round, rng))
+            client.loss = yield from local_steps(state, data, step.round, rng)
+
+    def take(steps: Steps[None], later: bool) -> None:
+        if later and deferred is not None:
+            deferred.append(steps)
+        else:
+            run_steps(steps)
 
     return Turn(
         client=state,
@@ -159,8 +187,8 @@ def _turn(client: Client, step: Step, payloads: Payloads, pool: list[Arrays], to
         trace=client.traces.get,
         leaver_traces=leaver_traces,
         forget_data=forget_data,
-        train=train,
-        repeat_round=lambda round, draw: run_steps(round_steps(client, round, draw)),
+        train=lambda data=None, later=False: take(steps_on(state.data if data is None else data), later),
+        repeat_round=lambda round, draw, later=False: take(round_steps(client, round, draw), later),
         rescale=lambda surveys: client.set_encoding(client.experiment.derive(surveys)),
     )
 

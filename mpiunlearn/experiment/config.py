@@ -63,7 +63,7 @@ class Config(Settings):
     rounds: int = Field(default=30, ge=0, le=MOST_ROUNDS)
     """The rounds of training; unlearning comes on top."""
     ranks: PositiveInt | None = None
-    """The MPI ranks, which share the clients; by default each client has its own."""
+    """The MPI ranks, which share the clients; by default each client has its own, if the machine can hold that many."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where clients compute; `auto` takes a GPU if there is one, and refuses one that cannot be used."""
     threads: PositiveInt | None = None

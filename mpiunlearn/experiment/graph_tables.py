@@ -13,7 +13,8 @@ from mpiunlearn.common.errors import InputError
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-MOST_CLIENTS = 4096
+MOST_CLIENTS = 16_384
+MOST_IN_A_MATRIX = 4096
 MOST_EDGES = 1_000_000
 ADJACENCY_HINT = "the name of an adjacency list ends in .adjlist"
 HEADINGS = re.compile(
@@ -53,7 +54,7 @@ def _lines(file: TextIO) -> dict[int, str]:
             text = re.split(r"[#%]|[\s,;]\{", line.strip(), maxsplit=1)[0].strip()
             cleaned[line] = text if text.strip(",;") else ""
             check_size(edges=len(cleaned))
-        elif len(kept) > MOST_CLIENTS:
+        elif len(kept) > MOST_IN_A_MATRIX:
             continue  # too long for a matrix, whose rows may repeat, so this is a repeated edge
         if cleaned[line]:
             kept[number] = cleaned[line]
@@ -72,8 +73,8 @@ def _cells(lines: list[str]) -> "DataFrame":
         mark, lines = " ", [line.translate(to_spaces).strip() for line in lines]
     rows = [line if mark in line else re.sub(r"[\s,;|]+", mark, line) for line in lines]
     width = max(len(row.split(None if mark == " " else mark)) for row in rows)
-    if width > MOST_CLIENTS + 1 or width * len(rows) > (MOST_CLIENTS + 1) ** 2:
-        raise InputError(f"it has a line of {width:,} cells, too many for a graph of up to {MOST_CLIENTS:,} clients")
+    if width > MOST_IN_A_MATRIX + 1 or width * len(rows) > (MOST_IN_A_MATRIX + 1) ** 2:
+        raise InputError(f"it has a line of {width:,} cells, and a matrix may have {MOST_IN_A_MATRIX:,} clients")
     as_text: Any = {"dtype": object, "na_filter": False, "skipinitialspace": True, "skip_blank_lines": False}
     text = io.BytesIO("\n".join(rows).encode())
     cells = pd.read_csv(text, sep=r"\s+" if mark == " " else mark, names=range(width), low_memory=False, **as_text)

@@ -11,7 +11,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.settings import Settings, UserPath
 from mpiunlearn.data.names import listed
 from mpiunlearn.experiment.graph_files import read_graph
-from mpiunlearn.experiment.graph_tables import MOST_CLIENTS
+from mpiunlearn.experiment.graph_tables import MOST_CLIENTS, MOST_IN_A_MATRIX
 
 DEFAULT_CLIENTS = 16
 DRAWS = 100
@@ -31,6 +31,10 @@ class GraphSettings(Settings):
     """A file with the graph, instead of `kind`: an edge list, a matrix, or a format that networkx writes."""
 
 
+def count_clients(settings: GraphSettings, sites: Sequence[str] = ()) -> int:
+    return settings.clients or (len(read_graph(settings.path, sites)) if settings.path else DEFAULT_CLIENTS)
+
+
 def build_graph(
     settings: GraphSettings, fedavg: bool, seed: int, sites: Sequence[str] = (), hubs: bool = True
 ) -> nx.Graph:
@@ -44,12 +48,14 @@ def build_graph(
     if fedavg:
         graph.clear_edges()
         star = hubs and len(graph) > MOST_WITHOUT_A_HUB
+        _check_edges(len(graph), 1 if star else len(graph) - 1)
         graph.add_edges_from(nx.star_graph(len(graph) - 1).edges if star else combinations(sorted(graph), 2))
     return graph
 
 
 def _generate(settings: GraphSettings, seed: int) -> nx.Graph:
     kind, clients, degree = settings.kind, settings.clients or DEFAULT_CLIENTS, settings.degree
+    _check_edges(clients, clients - 1 if kind == "complete" else min(degree, clients - 1))
     fixed = {"ring": nx.cycle_graph, "complete": nx.complete_graph, "line": nx.path_graph}
     if kind in fixed:
         return fixed[kind](clients)
@@ -69,6 +75,11 @@ def _generate(settings: GraphSettings, seed: int) -> nx.Graph:
         if nx.is_connected(graph):
             return graph
     raise InputError(f"graph.degree: a {degree}-regular graph of {clients} clients is disconnected")
+
+
+def _check_edges(clients: int, degree: int) -> None:
+    if clients * degree > MOST_IN_A_MATRIX**2:
+        raise InputError(f"graph: {clients:,} clients with {degree:,} neighbours each have too many edges")
 
 
 def check_graph(graph: nx.Graph, owners: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mpiunlearn.experiment.config import Config
+from mpiunlearn.experiment.execution import with_group_size
 from mpiunlearn.learning.models.hub import locate
 
 
@@ -15,6 +16,11 @@ def pinned(config: Config, earlier: Mapping[str, Any] | None) -> Config:
     train, model = config.train, config.model
     if earlier and earlier["train"].get("schedule") == train.schedule:
         train = train.spanning(earlier["train"]["schedule_rounds"] or 0)
+    if train.together is None:
+        together = earlier["train"].get("together") if earlier else with_group_size(config).train.together
+        train = train.model_copy(update={"together": together})
+    if earlier and "winograd" not in model.model_fields_set:
+        model = model.model_copy(update={"winograd": earlier["model"].get("winograd", False)})
     if model.pretrained:
         if earlier and not model.revision and earlier["model"].get("pretrained") == model.pretrained:
             model = model.model_copy(update={"revision": earlier["model"]["revision"]})

@@ -14,6 +14,7 @@ from mpiunlearn.launch.cluster.cluster import Cluster
 from mpiunlearn.launch.cluster.surveying import survey_on
 from mpiunlearn.launch.in_process import run_in_process
 from mpiunlearn.launch.opening.folder import experiment_for, open_folder
+from mpiunlearn.launch.sizing import sized
 from mpiunlearn.launch.supervision.supervisor import Supervisor
 from mpiunlearn.learning.device import choose_device
 from mpiunlearn.store.control import Control
@@ -40,6 +41,7 @@ def run_job(
 ) -> Status:
     """Run an experiment to its end, and return its status."""
     cluster = _cluster_for(config, folder, hosts)
+    config = sized(config, len(cluster.slots)) if cluster else config
     experiment = experiment_for(config, folder, parent, partial(survey_on, cluster, folder) if cluster else None)
     return _carry_out(experiment, folder, parent, progress, cluster, only_serves=False)
 

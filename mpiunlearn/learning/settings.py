@@ -51,8 +51,8 @@ class TrainSettings(Settings):
     """One weight in the loss per class, or `balanced` for the inverse of each client's own class counts."""
     loss: str = CROSS_ENTROPY
     """`cross-entropy`, or `package.module:function`, which gets a batch's logits and labels."""
-    together: int | None = Field(default=None, ge=2, le=1024)
-    """How many of a rank's clients [share each pass](performance.md#training-clients-together); it changes the bits."""
+    together: int | None = Field(default=None, ge=1, le=1024)
+    """How many of a rank's clients [share each pass](performance.md#training-clients-together); picked by default."""
 
     @field_validator("loss")
     @classmethod

@@ -25,4 +25,4 @@ class Retrain(Method):
     def step(self, turn: Turn) -> None:
         if turn.round == 0 and self.options.draw:
             turn.network.load(turn.client.task.new_network(self.options.draw).weights)
-        turn.repeat_round(turn.round, self.options.draw)
+        turn.repeat_round(turn.round, self.options.draw, later=True)

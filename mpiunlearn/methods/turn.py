@@ -35,9 +35,11 @@ class Turn:
     forget_data: Callable[[], Samples]
     """`forget_data()` gives this client's own samples that are to be forgotten; for an oracle, everyone's."""
     train: Callable[..., None]
-    """An ordinary round's local steps: `train()`, or `train(samples)` on other data, which no trace sees."""
-    repeat_round: Callable[[int, int], None]
-    """The local steps of a past training round, with traces recorded, under a given draw of seeds."""
+    """An ordinary round's local steps: `train()`, or `train(samples)` on other data, which no trace sees. With
+    `later=True` they are taken once the step has returned, perhaps in one pass with other clients' steps."""
+    repeat_round: Callable[..., None]
+    """`repeat_round(round, draw)` takes the local steps of a past training round, with traces recorded, under a
+    given draw of seeds. It takes `later` too."""
     rescale: Callable[[list[Survey]], None]
     """Derive the encoding from these surveys, and take it up."""
 

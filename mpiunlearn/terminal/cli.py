@@ -126,10 +126,12 @@ def check(config: str, overrides: tuple[str, ...]) -> None:
     """
     from mpiunlearn.common.documents import parse_overrides
     from mpiunlearn.experiment.config import load_config
+    from mpiunlearn.experiment.execution import with_group_size
     from mpiunlearn.experiment.experiment import Experiment
+    from mpiunlearn.launch.sizing import sized
     from mpiunlearn.terminal.plan import show_plan
 
-    show_plan(Experiment(load_config(config, parse_overrides(overrides))))
+    show_plan(Experiment(with_group_size(sized(load_config(config, parse_overrides(overrides))))))
 
 
 @main.command()

@@ -2,12 +2,17 @@
 
 import os
 
+import torch
+
+from mpiunlearn.client.executors import choose_executor
 from mpiunlearn.common.console import say, table
 from mpiunlearn.data.files.columns import numeric_columns
 from mpiunlearn.data.names import listed
 from mpiunlearn.experiment.checks.everything import check
 from mpiunlearn.experiment.checks.model import check_first_batch, model_lines
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.learning.device import CPU
+from mpiunlearn.learning.models.convnet import ConvNet
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.topology import diameter
 
@@ -41,6 +46,7 @@ def show_plan(experiment: Experiment) -> None:
         "nodes": listed((f"{name} is client {n}" for n, name in enumerate(graph.graph.get("names", ()))), 64),
         **model_lines(experiment),
         "training": f"{config.rounds} rounds of up to {steps} steps, {config.train.in_words()}",
+        "computing": _computing(experiment),
         "unlearning": f"{config.unlearning.method}, with fallback {fallback}",
         "traces": ", ".join(experiment.traces) or "none",
     }
@@ -55,6 +61,19 @@ def show_plan(experiment: Experiment) -> None:
         client = "all" if event.client < 0 else experiment.name_of(event.client)
         rows.append([event.round, client, event.action, ", ".join(phases) or unannounced])
     say(*([table(["round", "client", "action", "then"], rows)] if rows else []), *(f"warning: {w}" for w in warnings))
+
+
+def _computing(experiment: Experiment) -> str:
+    """What the engine picks on this machine."""
+    config, client = experiment.config, experiment.client(0)
+    ranks = 1 if config.transport == "memory" else config.ranks or experiment.clients
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    executor = choose_executor(experiment, torch.device("cuda", 0) if on_gpu else CPU, -(-experiment.clients // ranks))
+    shares = "a rank for each client" if ranks == experiment.clients else f"{ranks} shared rank{'s' * (ranks > 1)}"
+    parts = [f"{shares} on the {'GPU' if on_gpu else 'CPU'}", executor.in_words(client)]
+    if isinstance(module := client.network.module, ConvNet) and not on_gpu:
+        parts.append(module.kernels_in_words())
+    return "; ".join(parts)
 
 
 def _unseen_sites(experiment: Experiment) -> list[int]:

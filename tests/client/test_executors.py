@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from mpiunlearn.client import resuming
 from mpiunlearn.client.executors import choose_executor
 from mpiunlearn.common.arrays import Snapshots, digest
-from mpiunlearn.common.errors import InputError
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.launch import sizing
 from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.executors.shared import SharedModule, SharedNetwork
 from mpiunlearn.learning.executors.wide_network import WideNetwork, can_be_grouped
@@ -170,9 +170,44 @@ def test_training_together_learns_the_same_and_its_bits_follow_from_the_config(r
     assert processed[0] == processed[1]
 
 
-def test_what_cannot_be_grouped_is_refused(run):
-    with pytest.raises(InputError, match=r"train\.together: support:normed cannot be grouped"):
-        run(TOGETHER | {"model": {"name": "support:normed"}})
+def test_what_cannot_be_grouped_trains_one_by_one(run):
+    normed = {"model": {"name": "support:normed"}}
+    assert hashes(run(TOGETHER | normed)) == hashes(run(normed))
+
+
+def test_retraining_together_gives_the_model_of_a_run_without_the_leaver(run, monkeypatch):
+    passes, gradients = [], WideNetwork.gradients
+    monkeypatch.setattr(WideNetwork, "gradients", lambda *given: passes.append(1) or gradients(*given))
+    config = TOGETHER | {"unlearning.method": "retrain"}
+    never_there = hashes(run(config, events=[leave(0, 1)]))
+    in_training = len(passes)
+    assert hashes(run(config, events=[leave(4, 1)])) == never_there
+    assert len(passes) > 2.5 * in_training
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (["graph.clients=4"], "a rank for each client on the CPU; each client takes its own steps"),
+        (["graph.clients=100"], "2 shared ranks on the CPU; 16 clients take their steps in one pass"),
+        (["graph.clients=100", "participation=0.5"], "2 shared ranks on the CPU; each client takes"),
+        (["graph.clients=100", "train.batch_size=64"], "2 shared ranks on the CPU; each client takes"),
+        (["graph.clients=100", "ranks=100"], "a rank for each client on the CPU; each client takes"),
+        (["graph.clients=100", "model.name=support:normed"], "2 shared ranks on the CPU; each client takes"),
+    ],
+)
+def test_check_says_what_was_picked(config_file, monkeypatch, changes, words):
+    monkeypatch.setattr(sizing, "_cores", lambda: 2)
+    common = "transport=mpi", "device=cpu", "model.name=mlp", "train.batch_size=8", "data.partition.kind=iid"
+    assert words in " ".join(command("check", config_file(), *common, "graph.kind=ring", *changes).output.split())
+
+
+def test_a_run_records_what_was_picked_and_keeps_it(run):
+    many = {"graph": {"clients": 32, "kind": "ring"}, "train.batch_size": 8, "model": {"name": "mlp", "width": 4}}
+    first = run(many, rounds=1)
+    longer = run(many, rounds=2, participation=1.0, transport="mpi", ranks=2, out=first.path)
+    assert longer.config["train"]["together"] == 16
+    assert hashes(longer) == hashes(run(many, rounds=2))
 
 
 def test_a_message_may_hold_tensors_of_any_type():

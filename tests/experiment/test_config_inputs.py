@@ -105,7 +105,7 @@ def test_choosing_another_method_drops_the_old_ones_options():
         pytest.param("[" * 5000, "nested more than", id="deep"),
         pytest.param(BOMB, "once aliases are expanded", id="aliases"),
         pytest.param("#" * (2 << 20), "at most 1 MiB", id="large"),
-        ("graph: {clients: 100000}", "graph.clients: should be less than or equal to 4096"),
+        ("graph: {clients: 100000}", "graph.clients: should be less than or equal to 16384"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, text, words):

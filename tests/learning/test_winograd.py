@@ -27,15 +27,17 @@ def test_it_convolves_to_the_second_derivative(shape, padding):
 
 
 @pytest.mark.parametrize("colours", [1, 3, 16])
-def test_a_block_has_the_derivatives_that_matching_needs(colours):
+@pytest.mark.parametrize(("moving", "penalised"), [(0, 0), (0, 1), (1, 0)], ids=["all", "matching", "weights"])
+def test_a_block_has_every_second_derivative(colours, moving, penalised):
     torch.manual_seed(0)
     given = torch.randn(2, colours, 4, 8), torch.randn(16, colours, 3, 3), *torch.randn(2, 16)
 
     def derivatives(kind):
-        inputs = [tensor.to(kind).requires_grad_() for tensor in map(torch.clone, given)]
+        inputs = [tensor.to(kind, copy=True) for tensor in given]
+        leaves = [tensor.requires_grad_() for tensor in inputs[moving:]]
         y = block(*inputs, padding=1, fused=True, winograd=True)
-        first = torch.autograd.grad(y.sin().sum(), inputs, create_graph=True)
-        return y, *first, *torch.autograd.grad(sum(part.square().sum() for part in first[1:]), inputs)
+        first = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
+        return y, *first, *torch.autograd.grad(sum(part.square().sum() for part in first[penalised:]), leaves)
 
     for ours, theirs in zip(derivatives(torch.float32), derivatives(torch.float64), strict=True):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()

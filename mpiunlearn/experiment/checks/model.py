@@ -9,13 +9,11 @@ import torch
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.names import listed
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.learning.executors.wide_network import LAYERS, can_be_grouped
 from mpiunlearn.learning.models.building import DEFAULT_WIDTH
 from mpiunlearn.learning.models.hub import locate
 from mpiunlearn.learning.models.pretrained import framing_of
 from mpiunlearn.learning.models.settings import ModelSettings
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.settings import CROSS_ENTROPY
 from mpiunlearn.learning.state import ClientState
 from mpiunlearn.methods.base import Method
 from mpiunlearn.methods.registry import BUILT_IN, method_class
@@ -34,8 +32,11 @@ def check_model(experiment: Experiment) -> list[str]:
     if not config.data.sites:
         check_first_batch(experiment, range(experiment.clients), client)
     _check_methods(experiment, client)
-    _check_grouping(client)
-    return _warnings(experiment, client)
+    return [
+        *_unused_keys(experiment, client),
+        *_model_warnings(experiment, client),
+        *_rate_warnings(experiment, client),
+    ]
 
 
 def check_first_batch(experiment: Experiment, readable: Iterable[int], client: ClientState | None = None) -> None:
@@ -52,16 +53,6 @@ def check_first_batch(experiment: Experiment, readable: Iterable[int], client: C
     with _blaming_the_model(client.task.model, "the data's first batch"):
         if len(rows):
             _try_a_step(client, client.samples(experiment.federation.shard(owner, keep=rows)))
-
-
-def _check_grouping(client: ClientState) -> None:
-    if client.task.train.together and (client.task.body or not can_be_grouped(client.network, client.example)):
-        raise InputError(
-            f"train.together: {client.task.model.label} cannot be grouped. That takes mlp, cnn, linear or an"
-            f" nn.Sequential of {LAYERS}, all of which trains, with no subclass or hook"
-        )
-    if client.task.train.together and client.task.train.loss != CROSS_ENTROPY:
-        raise InputError("train.together: a loss of your own could carry something from one client to the next")
 
 
 def _try_a_step(client: ClientState, batch: Samples) -> None:
@@ -117,41 +108,47 @@ def _objection_of_traces(experiment: Experiment, client: ClientState, kinds: Kin
     return next(filter(None, objections), None)
 
 
-def _warnings(experiment: Experiment, client: ClientState) -> list[str]:
-    config, model, train, network = experiment.config, client.task.model, client.task.train, client.network
-    idle = sum(p.numel() for p in network.module.parameters() if not p.requires_grad) * (model.trainable == "all")
-    framing = framing_of(model) if model.pretrained else None
-    ranks = 1 if config.transport == "memory" else config.ranks or experiment.clients
-    crowd = config.participation * experiment.clients / ranks
+def _unused_keys(experiment: Experiment, client: ClientState) -> Iterator[str]:
+    model, train, kind = client.task.model, client.task.train, client.task.encoding.kind
     unused = {
-        "data.normalise is": framing and config.data.normalise not in ("auto", "none"),
+        "data.normalise is": model.pretrained
+        and framing_of(model)
+        and experiment.config.data.normalise not in ("auto", "none"),
         "model.options are": model.options and not model.pretrained and model.name in DEFAULT_WIDTH,
         "model.name is": model.pretrained and model.name != ModelSettings().name,
-        "model.image_size is": model.image_size and not (model.pretrained and client.task.encoding.kind == "images"),
-        "model.max_tokens is": model.max_tokens and client.task.encoding.kind != "text",
+        "model.image_size is": model.image_size and not (model.pretrained and kind == "images"),
+        "model.max_tokens is": model.max_tokens and kind != "text",
     }
-    cases = {
-        **{f"{key} not used by {model.label}": applies for key, applies in unused.items()},
-        "model.lora is used only with model.trainable=lora": model.lora != ModelSettings().lora
-        and model.trainable != "lora",
-        f"{idle:,} frozen parameters are sent and stored with the rest; name what trains under model.trainable": idle,
-        f"{model.label} standardises pixels itself, but these have negative values, as if that were done": framing
-        and experiment.description.signed,
-        f"{model.label} crops the corner that holds the backdoor's trigger; model.image_size keeps it": (
-            framing and config.backdoor and min(framing.size) > min(framing.crop)
-        ),
-        f"train.together: each pass costs as much as {train.together} clients' steps, but fewer than that train on a"
-        " rank in a round; see `ranks`": train.together and train.together > crowd,
-        "train.momentum is not used by adamw": train.momentum and train.optimizer == "adamw",
-        "train.augment is not used, since a frozen body sees each sample once": train.augment
-        and client.task.on_features,
-        "SGD at its default rate suits few pretrained models; try train.optimizer=adamw": model.pretrained
-        and not {"lr", "optimizer"} & train.model_fields_set,
-        f"the schedule ends after round {train.schedule_rounds}, and the later rounds train at train.floor;"
-        " train.schedule_rounds sets its length": train.schedule != "constant"
-        and (train.schedule_rounds or 0) < config.rounds,
-    }
-    return [warning for warning, applies in cases.items() if applies]
+    yield from (f"{key} not used by {model.label}" for key, applies in unused.items() if applies)
+    if model.lora != ModelSettings().lora and model.trainable != "lora":
+        yield "model.lora is used only with model.trainable=lora"
+    if train.momentum and train.optimizer == "adamw":
+        yield "train.momentum is not used by adamw"
+    if train.augment and client.task.on_features:
+        yield "train.augment is not used, since a frozen body sees each sample once"
+
+
+def _model_warnings(experiment: Experiment, client: ClientState) -> Iterator[str]:
+    model = client.task.model
+    frozen = sum(tensor.numel() for tensor in client.network.module.parameters() if not tensor.requires_grad)
+    if frozen and model.trainable == "all":
+        yield f"{frozen:,} frozen parameters are sent and stored with the rest; name what trains under model.trainable"
+    framing = framing_of(model) if model.pretrained else None
+    if framing and experiment.description.signed:
+        yield f"{model.label} standardises pixels itself, but these have negative values, as if that were done"
+    if framing and experiment.config.backdoor and min(framing.size) > min(framing.crop):
+        yield f"{model.label} crops the corner that holds the backdoor's trigger; model.image_size keeps it"
+
+
+def _rate_warnings(experiment: Experiment, client: ClientState) -> Iterator[str]:
+    train = client.task.train
+    if client.task.model.pretrained and not {"lr", "optimizer"} & train.model_fields_set:
+        yield "SGD at its default rate suits few pretrained models; try train.optimizer=adamw"
+    if train.schedule != "constant" and (train.schedule_rounds or 0) < experiment.config.rounds:
+        yield (
+            f"the schedule ends after round {train.schedule_rounds}, and the later rounds train at train.floor;"
+            " train.schedule_rounds sets its length"
+        )
 
 
 def model_lines(experiment: Experiment) -> dict[str, str]:

@@ -27,6 +27,8 @@ class LocalWork(NamedTuple):
     steps: Steps[None]
     seed: int
     meter: Meter
+    activity: str = "train"
+    """What the meter books the time as."""
 
 
 class Executor:
@@ -35,6 +37,10 @@ class Executor:
     def __init__(self, device: torch.device = CPU) -> None:
         self.device = device
         self.snapshots = Snapshots()
+
+    def in_words(self, client: ClientState) -> str:
+        """How this client's steps are taken, for `check`."""
+        return "each client takes its own steps"
 
     # Models.
 
@@ -50,7 +56,7 @@ class Executor:
 
     def submit(self, work: LocalWork) -> None:
         seed_torch(self.device, work.seed)
-        with work.meter("train"):
+        with work.meter(work.activity):
             run_steps(work.steps)
 
     def take_round(self, work: LocalRound) -> torch.Tensor | None:

@@ -14,17 +14,16 @@ from mpiunlearn.learning.tasks.base import Task
 class SharingExecutor(Executor):
     """A client then costs little more than its weights and its samples. It gives the plain executor's bits.
 
-    A module that could keep anything is not shared, and neither is any if `may_share` is off.
+    A module that could keep anything is not shared.
     """
 
-    def __init__(self, device: torch.device, may_share: bool = True) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._may_share = may_share
         self._modules: dict[Task, SharedModule | None] = {}
         self._last_message: tuple[object, Tensors] = None, {}
 
     def network(self, task: Task) -> Network:
-        if self._may_share and task.model.trainable == "all" and task not in self._modules:
+        if task.model.trainable == "all" and task not in self._modules:
             network = task.new_network()
             self._modules[task] = SharedModule(network) if is_plain(network.module) else None
         shared = self._modules.get(task)

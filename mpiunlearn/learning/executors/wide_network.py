@@ -11,11 +11,10 @@ from torch.nn import functional as F
 
 from mpiunlearn.learning.models import maxima
 from mpiunlearn.learning.models.convnet import ConvNet
-from mpiunlearn.learning.models.plain import WITH_WEIGHTS, WITHOUT_WEIGHTS, is_plain
+from mpiunlearn.learning.models.plain import is_plain
 from mpiunlearn.learning.network import Network
 from mpiunlearn.learning.steps import GradientRequest
 
-LAYERS = ", ".join(kind.__name__ for kind in (*WITH_WEIGHTS, *WITHOUT_WEIGHTS))
 LARGE_MATRIX = 1 << 14
 Products = dict[int, tuple[Tensor, Tensor]]
 """What went into and came out of each matrix that is not stacked."""

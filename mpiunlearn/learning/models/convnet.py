@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mpiunlearn.learning.models.compiler import kernels
 from mpiunlearn.learning.models.fused import block
+from mpiunlearn.learning.models.winograd import LANES
 
 Block = tuple[Tensor, Tensor, Tensor]
 
@@ -40,8 +42,16 @@ class ConvNet(nn.Sequential):
             layers += [conv, nn.GroupNorm(width, width), nn.ReLU(), nn.AvgPool2d(2)]
         rows, columns = (side + 2 * _padding(shape) - 2 for side in shape[1:])
         super().__init__(*layers, nn.Flatten(), nn.Linear(width * (rows >> blocks) * (columns >> blocks), classes))
-        self.fused, self.winograd = fused, winograd
+        self.width, self.fused, self.winograd = width, fused, winograd
         self.activation_bytes = 4 * width * rows * columns
+
+    def kernels_in_words(self) -> str:
+        """What it runs on a CPU."""
+        if not self.fused or not kernels(self.width):
+            return "PyTorch's own kernels"
+        return "compiled kernels" + (
+            ", with Winograd's convolution" if self.winograd and not self.width % LANES else ""
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         layers: list[Any] = list(self)

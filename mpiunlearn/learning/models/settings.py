@@ -29,11 +29,11 @@ class ModelSettings(Settings):
     options: dict[str, Any] = {}
     """Keyword arguments for a factory or a torchvision model, or changes to a pretrained model's config."""
     fused: bool = True
-    """Use the ConvNet's compiled kernels."""
-    winograd: bool = False
-    """With those kernels, [convolve by Winograd's method](performance.md#training-and-distillation); other bits."""
+    """`false` turns off the ConvNet's compiled kernels, to compare with PyTorch's own."""
+    winograd: bool = True
+    """`false` turns off [Winograd's convolution](performance.md#training-and-distillation) in those kernels."""
     chunk: PositiveInt | None = None
-    """Samples per pass within a batch; by default what fits the cache."""
+    """Samples per pass within a batch, to save memory; by default what fits the cache."""
     pretrained: str | None = Field(default=None, min_length=1)
     """A Hugging Face name or a folder, for images or text, which takes the place of `name`."""
     revision: str | None = None

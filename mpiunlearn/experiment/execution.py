@@ -1,0 +1,28 @@
+"""Whether a run's clients train together. That rounds differently, so it is decided from the config, and recorded."""
+
+from mpiunlearn.experiment import tracing
+from mpiunlearn.experiment.config import Config
+from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.experiment.graphs import count_clients
+
+GROUP_SIZE = 16
+LARGEST_BATCH = 32
+"""A larger one keeps the processor busy by itself."""
+
+
+def with_group_size(config: Config) -> Config:
+    """The config with `train.together` set, if a rank has enough clients to fill two groups in each round."""
+    train = config.train
+    if train.together or train.batch_size > LARGEST_BATCH or train.by_class:
+        return config
+    clients = count_clients(config.graph, config.data.site_names)
+    ranks = 1 if config.transport == "memory" else config.ranks or clients
+    if config.participation * clients / ranks < 2 * GROUP_SIZE:
+        return config
+    return config.model_copy(update={"train": train.model_copy(update={"together": GROUP_SIZE})})
+
+
+def has_plugins(experiment: Experiment) -> bool:
+    """A user's method or trace could hold on to a module, or add to it, so each client then needs its own."""
+    kinds = [*map(type, experiment.policy.methods), *tracing.known(experiment).values()]
+    return not all(kind.__module__.startswith("mpiunlearn.") for kind in kinds)
