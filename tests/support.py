@@ -5,8 +5,10 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import h5py
 import numpy as np
 import torch
 from click.testing import CliRunner
@@ -64,6 +66,20 @@ def hashes(run):
 def stored(run, client, tick=None):
     folder = RunFolder(run.path)
     return checkpoints.read(folder, checkpoints.latest_whole(folder) if tick is None else tick, client).arrays
+
+
+@contextmanager
+def editing(folder, tick, client, name):
+    """One array of a client's checkpoint. What is done to it goes into the file, whose digests stay as they were."""
+    pack = checkpoints.pack_of(RunFolder(folder), tick, client)
+    array, facts = pack.arrays(client)[name], pack.attributes[client]
+    yield array
+    with h5py.File(pack.path, "r+") as file:
+        if name == "weights":
+            file[name][facts["row"]] = array
+        else:
+            kind, start, _ = facts["places"][name]
+            file[f"arrays/{kind}"][start : start + array.size] = array.ravel()
 
 
 def cut_back(run, tick, target):

@@ -10,6 +10,7 @@ from mpiunlearn.client.effects import Evaluate, Log, Publish, Release, Save, Tid
 from mpiunlearn.client.evaluator import Evaluator
 from mpiunlearn.client.tensorboard import Tensorboard
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.learning.components import Origin
 from mpiunlearn.protocol.peer import Mode
 from mpiunlearn.store import checkpoints, liveness, releases
 from mpiunlearn.store.control import Control
@@ -18,7 +19,7 @@ from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.lock import locked_if_free
 from mpiunlearn.store.records import ClientRecord
 from mpiunlearn.store.requests import purging
-from mpiunlearn.store.writers import ClientFiles, RankFiles, Writer
+from mpiunlearn.store.writers import RankWriter
 
 
 class Recorder:
@@ -38,20 +39,17 @@ class Recorder:
         self._heeded: tuple[int, list[str]] = 0, []
         self._published = defaultdict[int, float](float)
         self._tensorboard = Tensorboard(experiment, folder, iter(self._clients))
-        self._writer: Writer
-        if self.config.ranks and len(self._clients) > 1:
-            self._writer, self.record_files = RankFiles(folder, self._clients, rank or 0), [folder.rank_file(rank or 0)]
-        else:
-            self._writer = ClientFiles(folder, self._clients)
-            self.record_files = [folder.client_file(client) for client in self._clients]
+        self._writer, self.record_files = RankWriter(folder, self._clients, rank or 0), [folder.rank_file(rank or 0)]
         for client in self._clients.values():
             self._totals[client.id] = {"seconds_wall": time.monotonic()}
             self._heed_purge(client)
             if client.incarnation is not None:
                 self._evaluator.sets(client)
+            if client.saved_at is not None:
+                self._writer.resume(client.id, client.saved_at, client.state.arrays(Origin.OWN_ROWS))
 
     def _heed_purge(self, client: Client) -> None:
-        """The folder is asked once a tick, not once for each client."""
+        """Drop the forgotten samples once a purge is due. The folder is asked once a tick, not for each client."""
         served = [name for name, account in client.accounts.items() if account.finished]
         if self._heeded != (client.view.tick, served):
             self._heeded = client.view.tick, served
@@ -71,7 +69,7 @@ class Recorder:
 
     def _add(self, client: Client, tick: int, round: int, phase: str, values: dict[str, float]) -> None:
         label = phase.encode()
-        self._writer.add("metrics", client.id, tick, [(tick, round, label, *item) for item in values.items()])
+        self._writer.metrics.add("metrics", client.id, [(tick, round, label, *item) for item in values.items()])
         self._tensorboard.add(client.id, tick, values)
 
     def log(
@@ -81,8 +79,8 @@ class Recorder:
         events = [
             (f"heard {kind}", subject, clock - (now - moment)) for (kind, subject, _), moment in effect.heard.items()
         ]
-        if events := events + [(event, subject, clock) for event, subject in effect.events]:
-            self._writer.add("events", client.id, effect.tick, [(*at, *event) for event in events])
+        events += [(event, subject, clock) for event, subject in effect.events]
+        self._writer.metrics.add("events", client.id, [(*at, *event) for event in events])
         self._writer.passed(client.id, effect.tick)
         if effect.phase == "lingering":
             return {}
@@ -111,7 +109,9 @@ class Recorder:
             if effect.milestone:
                 self._writer.mark_milestone(effect.memory.tick)
             if not effect.stored:
-                self._writer.save(client.id, client.checkpoint(effect), partial(self._yet_to_save, effect))
+                own = (each for each in client.state.components if each.origin is Origin.OWN_ROWS)
+                prefixes = [prefix for each in own for prefix in each.prefixes]
+                self._writer.save(client.id, client.checkpoint(effect), prefixes, partial(self._yet_to_save, effect))
 
     def _yet_to_save(self, effect: Save) -> set[int]:
         holders = (client for number, client in self._clients.items() if number in effect.holders)
@@ -140,7 +140,7 @@ class Recorder:
         with client.meter("store"):
             checkpoints.prune(self.folder, effect.timeline.holders, self.config.checkpoints.keep)
             if any(attempt.end <= effect.tick for attempt in effect.timeline.attempts):
-                self._writer.flush()
+                self._writer.flush_records()
                 # A rank never waits for a command. What is left now is done at a later checkpoint, or at the end.
                 with locked_if_free(self.folder) as free:
                     if free:
@@ -170,4 +170,4 @@ class Recorder:
         self._published[client.id] = time.monotonic()
 
     def close(self) -> None:
-        self._writer.flush()
+        self._writer.flush_records()

@@ -70,7 +70,8 @@ def clients_from(
 def _pending_notices(folder: RunFolder) -> list[Notice]:
     tick, notices = folder.manifest.resume_tick or 0, []
     for item in folder.manifest.pending:
-        cache = checkpoints.read(folder, tick, item.holder).memory.cache if item.holder is not None else {}
-        payload = cache[item.client].payload if cache else b""
+        payload = b""
+        if item.holder is not None:
+            payload = checkpoints.read(folder, tick, item.holder, with_traces=False).memory.cache[item.client].payload
         notices.append(Notice(item.cause, item.client, item.serial, tick, tick, item.stamp, payload))
     return notices

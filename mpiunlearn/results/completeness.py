@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from mpiunlearn.common.arrays import digest
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.store import checkpoints
-from mpiunlearn.store.damage import damage_at
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import receipt_file
 from mpiunlearn.store.records import Status
@@ -13,7 +12,7 @@ from mpiunlearn.store.requests import on_record, purging
 
 
 def damage(folder: RunFolder) -> list[str]:
-    return [sentence for tick in checkpoints.ticks(folder) for sentence in damage_at(folder, tick)]
+    return [sentence for tick in checkpoints.ticks(folder) for sentence in checkpoints.damage_at(folder, tick)]
 
 
 def gaps(experiment: Experiment, folder: RunFolder, status: Status) -> Iterator[str]:
@@ -25,12 +24,19 @@ def gaps(experiment: Experiment, folder: RunFolder, status: Status) -> Iterator[
     for request in status.requests:
         if request.outcome == "unserved" or (request.outcome == "pending" and request.id in asked):
             yield f"the request to forget {request.in_words} has not been served; the same command finishes it"
-    for client in status.active if status.state == "finished" else ():
-        path = checkpoints.path_of(folder, status.tick, client.id)
-        if not path.exists():
-            yield f"{path} is missing"
-        elif digest(checkpoints.read(folder, status.tick, client.id).arrays["weights"]) != client.weights_sha256:
-            yield f"{path} does not hold the weights with which the run ended"
+    if status.state == "finished":
+        yield from _gaps_in_the_last_checkpoint(folder, status)
+
+
+def _gaps_in_the_last_checkpoint(folder: RunFolder, status: Status) -> Iterator[str]:
+    for client in status.active:
+        try:
+            pack = checkpoints.pack_of(folder, status.tick, client.id)
+        except FileNotFoundError as error:
+            yield str(error)
+            continue
+        if digest(pack.arrays(client.id)["weights"]) != client.weights_sha256:
+            yield f"{pack.path} does not hold the weights with which client {client.id} ended"
 
 
 def _served_by_the_ledger(experiment: Experiment, folder: RunFolder) -> set[str]:

@@ -117,7 +117,7 @@ def _judge(
     if receipt.end_tick < read_purged(folder).checkpoints:
         raise Mismatch("it can no longer be checked: a later request, which was not exact, had its checkpoint purged")
     if gone:
-        raise Mismatch(f"{checkpoints.path_of(folder, receipt.end_tick, min(absent, default=0))} is missing")
+        raise Mismatch(checkpoints.lacking(folder, receipt.end_tick, min(absent, default=0)))
     if release := release_that_recomputes(experiment, receipt):
         return f"its files and digests are intact. Only mpiunlearn {release}, which served it, can recompute it."
     try:
@@ -136,7 +136,7 @@ def _stored_models(folder: RunFolder, receipt: Receipt) -> dict[int, Checkpoint]
         raise Mismatch(str(error)) from error
     for client, saved in stored.items():
         if digest(saved.arrays["weights"]) != receipt.models[client]:
-            file = checkpoints.path_of(folder, receipt.end_tick, client)
+            file = checkpoints.pack_of(folder, receipt.end_tick, client).path
             raise Mismatch(f"client {client}'s stored weights, in {file}, are not those of the receipt")
     return stored
 

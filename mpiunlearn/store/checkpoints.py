@@ -1,24 +1,25 @@
-"""A file per tick for each client, or for each rank. A tick is whole when all the clients that it needs are there."""
+"""A folder for each saved tick, with a file for each rank. It is whole when all the clients that it needs are there."""
 
 import glob
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from mpiunlearn.common.arrays import Snapshots, digest_of
+from mpiunlearn.common.arrays import Arrays, Snapshots
 from mpiunlearn.common.errors import InputError, RunError
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Ledger, Notice
 from mpiunlearn.protocol.membership import Cached, Memory
-from mpiunlearn.store import hdf5, packs
-from mpiunlearn.store.folder import RunFolder, publish
-from mpiunlearn.store.migrations.checkpoints import migrated_entry
+from mpiunlearn.store import hdf5, packs, trace_files
+from mpiunlearn.store.folder import RunFolder, identity, publish
+from mpiunlearn.store.migrations.checkpoints import open_pack
+from mpiunlearn.store.packs import Attributes, Pack
 from mpiunlearn.store.records import CheckpointFacts
 
 MILESTONE = "milestone"
@@ -26,80 +27,86 @@ MILESTONE = "milestone"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    arrays: hdf5.Arrays
+    arrays: Arrays
     facts: CheckpointFacts
     memory: Memory
+    trace_digests: Mapping[str, str] = field(default_factory=dict)
+    """Of the traces that lie in files of their own, by the prefix of their arrays."""
 
 
 def directory(folder: RunFolder, tick: int) -> Path:
     return folder.checkpoints / f"tick-{tick:06}"
 
 
-def path_of(folder: RunFolder, tick: int, client: int) -> Path:
-    """The file that holds a client's checkpoint, or else the one of its own that would."""
-    if (own := _own_path(folder, tick, client)).exists():
-        return own
-    return next((path for path, clients in _packs(folder, tick) if client in clients), own)
-
-
-def _own_path(folder: RunFolder, tick: int, client: int) -> Path:
-    return directory(folder, tick) / f"client-{client:04}.h5"
-
-
-def pack_paths(folder: RunFolder, tick: int) -> list[Path]:
-    return [directory(folder, tick) / name for name in sorted(glob.glob("rank-*.h5", root_dir=directory(folder, tick)))]
-
-
-def _packs(folder: RunFolder, tick: int) -> Iterator[tuple[Path, Collection[int]]]:
-    for path in pack_paths(folder, tick):
-        # One that is pruned or damaged holds nobody.
-        with suppress(FileNotFoundError, InputError):
-            yield path, packs.contents(path)
-
-
 def ticks(folder: RunFolder) -> list[int]:
     return sorted(int(path.name[5:]) for path in folder.checkpoints.glob("tick-[0-9]*"))
 
 
-def clients_at(folder: RunFolder, tick: int) -> list[int]:
+def _pack_paths(folder: RunFolder, tick: int) -> list[Path]:
     # Unlike Path.glob, this does not raise if the folder is pruned meanwhile.
-    own = [int(name[7:-3]) for name in glob.glob("client-*.h5", root_dir=directory(folder, tick))]
-    return sorted(chain(own, *(clients for _, clients in _packs(folder, tick))))
+    return [directory(folder, tick) / name for name in sorted(glob.glob("*.h5", root_dir=directory(folder, tick)))]
+
+
+@lru_cache(maxsize=16)
+def _opened_in(directory: Path) -> dict[str, tuple[object, Pack]]:
+    """The packs that have been opened there, by name, each with the identity that its file had."""
+    return {}
+
+
+def _open(path: Path) -> Pack:
+    opened, now = _opened_in(path.parent), identity(path)
+    if path.name not in opened or opened[path.name][0] != now:
+        opened[path.name] = now, open_pack(path)
+    return opened[path.name][1]
+
+
+def _packs(folder: RunFolder, tick: int) -> Iterator[Pack]:
+    for path in _pack_paths(folder, tick):
+        # One that is pruned or damaged holds nobody.
+        with suppress(FileNotFoundError, InputError):
+            yield _open(path)
+
+
+def pack_of(folder: RunFolder, tick: int, client: int) -> Pack:
+    """The pack that holds a client's checkpoint. Raises FileNotFoundError if there is none."""
+    for pack in _packs(folder, tick):
+        if client in pack.attributes:
+            return pack
+    raise FileNotFoundError(lacking(folder, tick, client))
+
+
+def lacking(folder: RunFolder, tick: int, client: int) -> str:
+    return f"client {client}'s checkpoint is missing from {directory(folder, tick)}"
+
+
+def clients_at(folder: RunFolder, tick: int) -> list[int]:
+    return sorted(client for pack in _packs(folder, tick) for client in pack.attributes)
 
 
 @contextmanager
-def _unless_pruned() -> Iterator[None]:
+def unless_pruned() -> Iterator[None]:
     """Those who take a frozen or cut-off client for dead go on, and may prune the tick that it is writing."""
     try:
         yield
+    except FileNotFoundError:
+        pass
     except RunError as error:
         # mkdir raises FileExistsError for a folder that goes just after it was found.
         if not isinstance(error.__cause__, FileNotFoundError | FileExistsError):
             raise
 
 
-def write(folder: RunFolder, client: int, checkpoint: Checkpoint) -> None:
-    arrays, attributes = _entry(checkpoint)
-    with _unless_pruned():
-        hdf5.write(_own_path(folder, checkpoint.memory.tick, client), arrays, folder.stamp(client=client) | attributes)
+def write(folder: RunFolder, tick: int, rank: int, saved: Mapping[int, Checkpoint]) -> None:
+    """Add these clients to the rank's pack. One that has just joined may save a tick after the others have."""
+    path = directory(folder, tick) / f"rank-{rank:04}.h5"
+    if path.exists():
+        pack = _open(path)
+        saved = {client: _from_pack(pack, client, pack.arrays(client)) for client in pack.attributes} | dict(saved)
+    packs.write(path, {client: _entry(each) for client, each in saved.items()}, folder.stamp(tick=tick))
 
 
-def write_pack(folder: RunFolder, tick: int, rank: int, saved: Mapping[int, Checkpoint]) -> None:
-    digests: dict[tuple[int, ...], str] = {}
-
-    def digest_once(arrays: hdf5.Arrays) -> str:
-        """Under FedAvg, most clients store the very same arrays."""
-        if (key := tuple(id(arrays[name]) for name in sorted(arrays))) not in digests:
-            digests[key] = digest_of(arrays)
-        return digests[key]
-
-    entries = {client: _entry(checkpoint, digest_once) for client, checkpoint in saved.items()}
-    with _unless_pruned():
-        packs.write(directory(folder, tick) / f"rank-{rank:04}.h5", entries, folder.stamp(tick=tick))
-
-
-def _entry(checkpoint: Checkpoint, digest: Callable[[hdf5.Arrays], str] = digest_of) -> packs.Entry:
-    memory = checkpoint.memory
+def _entry(checkpoint: Checkpoint) -> tuple[Arrays, Attributes]:
+    memory, apart = checkpoint.memory, checkpoint.trace_digests
     blobs = {f"notices/{index}": notice.payload for index, notice in enumerate(memory.notices)}
     blobs |= {f"cache/{neighbour}": cached.payload for neighbour, cached in memory.cache.items()}
     protocol = {
@@ -109,79 +116,111 @@ def _entry(checkpoint: Checkpoint, digest: Callable[[hdf5.Arrays], str] = digest
         "progress": memory.progress,
         "idle": memory.idle,
     }
-    arrays = checkpoint.arrays | {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items() if blob}
+    arrays = {name: array for name, array in checkpoint.arrays.items() if not name.startswith(tuple(apart))}
+    arrays |= {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items() if blob}
+    # The holders may be thousands, so they are shared between clients, and not converted for each.
     facts = msgspec.structs.replace(checkpoint.facts, holders=()).plain() | {"holders": checkpoint.facts.holders}
-    return arrays, facts | {"tick": memory.tick, "protocol": protocol, "digest": digest(arrays)}
+    return arrays, facts | {"tick": memory.tick, "protocol": protocol, "trace_digests": apart}
 
 
-def read_entry(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) -> packs.Entry:
-    path = path_of(folder, tick, client)
-    entry = packs.read(path, client, with_arrays) if path.name.startswith("rank") else hdf5.read(path, with_arrays)
-    return migrated_entry(*entry)
+def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True, with_traces: bool = True) -> Checkpoint:
+    """`with_traces=False` leaves out the large traces, which have files of their own."""
+    pack = pack_of(folder, tick, client)
+    saved = _from_pack(pack, client, pack.arrays(client) if with_arrays else {})
+    for prefix in saved.trace_digests if with_arrays and with_traces else ():
+        saved.arrays.update(hdf5.read(_trace_path(pack, client, prefix))[0])
+    return saved
 
 
-def read(folder: RunFolder, tick: int, client: int, with_arrays: bool = True) -> Checkpoint:
-    arrays, facts = read_entry(folder, tick, client, with_arrays)
+def _trace_path(pack: Pack, client: int, prefix: str) -> Path:
+    path = trace_files.path_of(pack.path.parent, client, prefix)
+    if not path.exists() and pack.path.exists():
+        raise InputError(f"{path.resolve()} is missing")
+    return path
 
+
+def _from_pack(pack: Pack, client: int, arrays: Arrays) -> Checkpoint:
     def blob(name: str) -> bytes:
         return arrays.pop(name).tobytes() if name in arrays else b""
 
-    protocol = facts.pop("protocol")
-    memory = Memory(
-        tick,
-        [
-            replace(Notice(EventType(kind), *fields), payload=blob(f"notices/{index}"))
-            for index, (kind, *fields) in enumerate(protocol["notices"])
-        ],
-        {
-            neighbour: Cached(incarnation, stamp, blob(f"cache/{neighbour}"))
-            for neighbour, incarnation, stamp in protocol["cache"]
-        },
-        {(EventType(kind), client, serial): arrival for (kind, client, serial), arrival in protocol["arrivals"]},
-        protocol["progress"],
-        protocol["idle"],
-    )
-    parsed = CheckpointFacts.parse(facts | {"holders": ()}, directory(folder, tick))
-    parsed.holders = tuple(facts["holders"])
-    return Checkpoint(arrays, parsed, memory)
+    attributes = pack.attributes[client]
+    protocol = attributes["protocol"]
+    notices = [
+        replace(Notice(EventType(kind), *fields), payload=blob(f"notices/{index}"))
+        for index, (kind, *fields) in enumerate(protocol["notices"])
+    ]
+    cache = {owner: Cached(life, stamp, blob(f"cache/{owner}")) for owner, life, stamp in protocol["cache"]}
+    arrivals = {(EventType(kind), whose, serial): tick for (kind, whose, serial), tick in protocol["arrivals"]}
+    memory = Memory(attributes["tick"], notices, cache, arrivals, dict(protocol["progress"]), protocol["idle"])
+    facts = CheckpointFacts.parse(attributes | {"holders": ()}, pack.path)
+    facts.holders = attributes["holders"]
+    return Checkpoint(arrays, facts, memory, attributes["trace_digests"])
+
+
+def without_arrays(folder: RunFolder, tick: int) -> dict[int, Checkpoint]:
+    """Every client's facts and memory at this tick."""
+    found = {client: _from_pack(pack, client, {}) for pack in _packs(folder, tick) for client in pack.attributes}
+    return dict(sorted(found.items()))
 
 
 def classes_at(folder: RunFolder, tick: int) -> list[str]:
     """What the outputs of a checkpoint's models stand for. An exact request may have dropped some."""
-    encodings = (read(folder, tick, client, False).facts.worker.encoding for client in clients_at(folder, tick))
-    return next(encodings, {}).get("classes", folder.manifest.classes)
+    first = read(folder, tick, clients_at(folder, tick)[0], with_arrays=False)
+    return first.facts.worker.encoding.get("classes", folder.manifest.classes)
 
 
 def rewrite(folder: RunFolder, tick: int, change: Callable[[int, Checkpoint], Checkpoint]) -> None:
-    """Pass each client's checkpoint through `change`. A damaged file, which cannot be changed, is deleted."""
-    for path in sorted(directory(folder, tick).glob("*.h5")):
-        kind, number = path.stem.split("-")
-        # Clients of a rank that hold equal weights go on sharing them.
-        saved, snapshots = {}, Snapshots()
+    """Pass each client's checkpoint through `change`, but for its large traces. A damaged pack is deleted."""
+    needed = set()
+    for path in _pack_paths(folder, tick):
+        entries, snapshots = {}, Snapshots()
         try:
-            for client in packs.contents(path) if kind == "rank" else [int(number)]:
-                check_unchanged(folder, tick, client)
-                saved[client] = change(client, read(folder, tick, client))
-                saved[client].arrays["weights"] = snapshots.copy_of(saved[client].arrays["weights"])
+            pack = _open(path)
+            for client in pack.attributes:
+                _check_pack(pack, client)
+                saved = change(client, _from_pack(pack, client, pack.arrays(client)))
+                # Clients that hold equal weights go on sharing them.
+                saved.arrays["weights"] = snapshots.copy_of(saved.arrays["weights"])
+                entries[client] = _entry(saved)
+                needed |= {trace_files.path_of(path.parent, client, prefix) for prefix in saved.trace_digests}
         except InputError:
             path.unlink()
-            continue
-        if kind == "rank":
-            write_pack(folder, tick, int(number), saved)
         else:
-            write(folder, int(number), saved[int(number)])
+            packs.write(path, entries, folder.stamp(tick=tick))
+    for path in set(directory(folder, tick).glob("*/*.h5")) - needed:
+        path.unlink()
 
 
-def check_unchanged(folder: RunFolder, tick: int, client: int) -> None:
-    """Raise InputError if a client's arrays are not those that were written."""
-    arrays, attributes = read_entry(folder, tick, client)
-    if attributes["digest"] != digest_of(arrays):
-        raise InputError(f"{path_of(folder, tick, client).resolve()} has been changed since it was written")
+def damage_at(folder: RunFolder, tick: int) -> list[str]:
+    """A sentence for each file of a checkpoint that cannot be read, or whose arrays have changed."""
+    found = []
+    for path in _pack_paths(folder, tick):
+        try:
+            pack = _open(path)
+            for client, attributes in pack.attributes.items():
+                _check_pack(pack, client)
+                for prefix, digest in attributes["trace_digests"].items():
+                    _check_trace(_trace_path(pack, client, prefix), digest)
+        except InputError as error:
+            found.append(str(error))
+        except FileNotFoundError:
+            pass  # a live run has pruned it
+    return found
+
+
+def _check_pack(pack: Pack, client: int) -> None:
+    if not pack.is_intact(client):
+        raise InputError(f"{pack.path.resolve()} has been changed since it was written")
+
+
+def _check_trace(path: Path, digest: str) -> None:
+    if not trace_files.is_intact(path, digest):
+        raise InputError(f"{path.resolve()} has been changed since it was written")
 
 
 def common_memory(folder: RunFolder, tick: int) -> Memory:
     """What the clients of a checkpoint knew between them, without any traces."""
-    memories = [read(folder, tick, client, with_arrays=False).memory for client in clients_at(folder, tick)]
+    memories = [saved.memory for saved in without_arrays(folder, tick).values()]
     notices = list(Ledger(notice for memory in memories for notice in memory.notices))
     names = {name for memory in memories for name in memory.progress}
     progress = {name: max(memory.progress.get(name, 0) for memory in memories) for name in names}
@@ -190,14 +229,12 @@ def common_memory(folder: RunFolder, tick: int) -> Memory:
 
 def whole_facts(folder: RunFolder, tick: int) -> CheckpointFacts | None:
     """One client's facts about this tick, if the checkpoint is whole."""
-    present = clients_at(folder, tick)
-    try:
-        all_facts = [read(folder, tick, client, with_arrays=False).facts for client in present]
-    except FileNotFoundError:
-        return None  # a live run has pruned it
-    # Not all may have heard of a crash yet, and it is enough that one has.
-    there, distinct = set(present), {id(facts.holders): facts for facts in reversed(all_facts)}
-    return next((facts for facts in reversed(distinct.values()) if there.issuperset(facts.holders)), None)
+    saved = without_arrays(folder, tick)
+    # Not all may have heard of a crash yet, and it is enough that one has. Clients share their tuple of holders.
+    distinct: dict[int, CheckpointFacts] = {}
+    for each in saved.values():
+        distinct.setdefault(id(each.facts.holders), each.facts)
+    return next((facts for facts in distinct.values() if saved.keys() >= set(facts.holders)), None)
 
 
 def latest_whole(folder: RunFolder) -> int | None:
@@ -205,14 +242,17 @@ def latest_whole(folder: RunFolder) -> int | None:
 
 
 def mark_milestone(folder: RunFolder, tick: int) -> None:
-    with _unless_pruned():
+    with unless_pruned():
         publish(directory(folder, tick) / MILESTONE, b"")
 
 
 def prune(folder: RunFolder, holders: Callable[[int], frozenset[int]], keep: int) -> None:
-    """Keep milestones and the newest whole checkpoints."""
-    existing = ticks(folder)
-    whole = [tick for tick in existing if holders(tick) <= set(clients_at(folder, tick))]
-    for tick in existing if whole else ():
-        if tick < whole[-keep:][0] and not (directory(folder, tick) / MILESTONE).exists():
+    """Delete what is older than the `keep` newest whole checkpoints, but for milestones."""
+    for tick in reversed(ticks(folder)):
+        if keep:
+            keep -= holders(tick) <= set(clients_at(folder, tick))
+        elif not (directory(folder, tick) / MILESTONE).exists():
+            # The packs go first, so that a reader never takes a pruned trace for a lost one.
+            for path in _pack_paths(folder, tick):
+                path.unlink(missing_ok=True)
             shutil.rmtree(directory(folder, tick), ignore_errors=True)

@@ -1,33 +1,10 @@
-"""Find files that are not as they were written, and the last point from which a run can safely go on."""
+"""Find the last checkpoint from which a run can safely go on, though some of its files are damaged."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from mpiunlearn.common.errors import InputError
-from mpiunlearn.store import checkpoints, metrics, packs
+from mpiunlearn.store import checkpoints, metrics
 from mpiunlearn.store.folder import RunFolder
 
-
-def damage_at(folder: RunFolder, tick: int) -> list[str]:
-    """A sentence for each file of a checkpoint that cannot be read, or whose arrays have changed."""
-    found = []
-
-    @contextmanager
-    def noting() -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            found.append(str(error))
-        except FileNotFoundError:
-            pass  # a live run has pruned it
-
-    for path in checkpoints.pack_paths(folder, tick):
-        with noting():
-            packs.contents(path)
-    for client in checkpoints.clients_at(folder, tick):
-        with noting():
-            checkpoints.check_unchanged(folder, tick, client)
-    return list(dict.fromkeys(found))
+MOST_TICKS_REPEATED = 128
+"""How far a run goes back to make the rows of a damaged metrics file again."""
 
 
 def resume_point(folder: RunFolder) -> tuple[int | None, list[str]]:
@@ -36,7 +13,7 @@ def resume_point(folder: RunFolder) -> tuple[int | None, list[str]]:
     for path, first in metrics.damaged(folder):
         # Going back makes the rows again, which is worth a few ticks but never the undoing of a request.
         before, _ = _newest_sound(folder, [earlier for earlier in checkpoints.ticks(folder) if earlier < first])
-        near = (tick or 0) - (before or 0) <= 2 * metrics.TICKS_PER_FILE
+        near = (tick or 0) - (before or 0) <= MOST_TICKS_REPEATED
         if tick is not None and near and _is_pristine(folder, tick):
             tick = before
         lost = "" if tick is None or tick < first else f"; its rows, from tick {first} on, are lost"
@@ -53,7 +30,8 @@ def _is_pristine(folder: RunFolder, tick: int) -> bool:
 def _newest_sound(folder: RunFolder, ticks: list[int]) -> tuple[int | None, list[str]]:
     damage = []
     for tick in reversed(ticks):
-        damage += (found := damage_at(folder, tick))
+        found = checkpoints.damage_at(folder, tick)
+        damage += found
         if not found and checkpoints.whole_facts(folder, tick):
             return tick, damage
     return None, damage

@@ -167,9 +167,6 @@ class RunFolder:
                 if mode & 0o077 and not stat.S_ISLNK(mode):
                     path.chmod(PRIVATE_DIRECTORY if stat.S_ISDIR(mode) else PRIVATE_FILE)
 
-    def client_file(self, client: int) -> Path:
-        return self.clients / f"client-{client:04}.json"
-
     def rank_file(self, rank: int) -> Path:
         return self.clients / f"rank-{rank:04}.json"
 

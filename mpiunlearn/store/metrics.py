@@ -1,8 +1,8 @@
-"""Metrics and events, in a series of small files for each client or rank, so a write costs the same in any round."""
+"""Metrics and events, in a series of small files for each rank, so a write costs the same in any round."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,12 @@ import numpy as np
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.store import hdf5
 from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.migrations.metrics import upgraded_name, upgraded_tables
 
-TICKS_PER_FILE = 64
+ROWS_IN_A_FILE = 10_000
+"""A file is written again with each flush, until it has this many."""
 MOST_ROWS = 200_000
+"""No more wait in memory for a flush."""
 Rows = tuple[np.ndarray, np.ndarray]
 Keep = Callable[[np.ndarray, np.ndarray], Any]
 TABLES = {
@@ -34,58 +37,35 @@ UNITS = {
 }
 
 
-def _path(folder: RunFolder, client: int, part: int) -> Path:
-    return folder.metrics / f"client-{client:04}.{part:05}.h5"
-
-
-class ClientMetrics:
-    """A client's rows, in a file for every 64 ticks. Each row is as in `TABLES`."""
-
-    def __init__(self, folder: RunFolder, client: int) -> None:
-        self._folder, self._client = folder, client
-        self._part = (folder.manifest.resume_tick or 0) // TICKS_PER_FILE
-        self._rows: dict[str, list[Any]] = {table: [] for table in TABLES}
-        self._dirty = False
-        if (path := _path(folder, client, self._part)).exists():
-            self._rows = {table: rows.tolist() for table, rows in hdf5.read(path)[0].items()}
-
-    def add(self, table: str, client: int, tick: int, rows: list[tuple]) -> None:
-        if tick // TICKS_PER_FILE > self._part:
-            self.flush()
-            self._part, self._rows = tick // TICKS_PER_FILE, {table: [] for table in TABLES}
-        self._rows[table] += rows
-        self._dirty = True
-
-    def flush(self) -> None:
-        if self._dirty:
-            tables = {table: np.array(rows, TABLES[table]) for table, rows in self._rows.items()}
-            stamp = self._folder.stamp(client=self._client, units=UNITS)
-            hdf5.write(_path(self._folder, self._client, self._part), tables, stamp)
-            self._dirty = False
-
-
-class RankMetrics:
-    """The rows of a rank's clients. Each flush adds a file, in which `TABLE_clients` says whose each row is."""
+class MetricsWriter:
+    """The rows of a rank's clients, each as in `TABLES`. In a file, `TABLE_clients` says whose each row is."""
 
     def __init__(self, folder: RunFolder, rank: int) -> None:
         self._folder, self._rank = folder, rank
-        self._rows: dict[str, list[tuple]] = {table: [] for table in TABLES}
-        self._clients: dict[str, list[int]] = {table: [] for table in TABLES}
+        self._new: defaultdict[str, list[Any]] = defaultdict(list)
+        self._begin_file()
 
-    def add(self, table: str, client: int, tick: int, rows: list[tuple]) -> None:
-        self._rows[table] += rows
-        self._clients[table] += [client] * len(rows)
-        if len(self._rows[table]) > MOST_ROWS:
+    def _begin_file(self) -> None:
+        self._path: Path | None = None
+        self._tables = {table: np.zeros(0, dtype) for table, dtype in TABLES.items()}
+        self._tables |= {f"{table}_clients": np.zeros(0, np.int32) for table in TABLES}
+
+    def add(self, table: str, client: int, rows: list[tuple]) -> None:
+        self._new[table] += rows
+        self._new[f"{table}_clients"] += [client] * len(rows)
+        if len(self._new[table]) > MOST_ROWS:
             self.flush()
 
     def flush(self) -> None:
-        if any(self._rows.values()):
-            tables = {table: np.array(rows, TABLES[table]) for table, rows in self._rows.items()}
-            first = min(rows["tick"].min() for rows in tables.values() if len(rows))
-            tables |= {f"{table}_clients": np.array(clients, np.int32) for table, clients in self._clients.items()}
-            path = self._folder.metrics / f"rank-{self._rank:04}.{first:07}.{time.time_ns()}.h5"
-            hdf5.write(path, tables, self._folder.stamp(units=UNITS), compress=True)
-            self._rows, self._clients = {table: [] for table in TABLES}, {table: [] for table in TABLES}
+        if not any(self._new.values()):
+            return
+        for name, old in self._tables.items():
+            self._tables[name] = np.concatenate([old, np.array(self._new.pop(name, []), old.dtype)])
+        ticks = np.concatenate([self._tables[table]["tick"] for table in TABLES])
+        self._path = self._path or self._folder.metrics / f"rank-{self._rank:04}.{ticks.min():07}.{time.time_ns()}.h5"
+        hdf5.write(self._path, self._tables, self._folder.stamp(units=UNITS), compress=True)
+        if len(ticks) >= ROWS_IN_A_FILE:
+            self._begin_file()
 
 
 def _files(folder: RunFolder) -> list[Path]:
@@ -93,11 +73,12 @@ def _files(folder: RunFolder) -> list[Path]:
 
 
 def _first_tick(path: Path) -> int:
-    return int(path.suffixes[0][1:]) * (TICKS_PER_FILE if path.name.startswith("client") else 1)
+    return int(upgraded_name(path).split(".")[1])
 
 
-def _owners(tables: hdf5.Arrays, attributes: Mapping[str, Any], table: str) -> np.ndarray:
-    return np.full(len(tables[table]), attributes["client"]) if "client" in attributes else tables[f"{table}_clients"]
+def _read(path: Path) -> tuple[hdf5.Arrays, dict[str, Any]]:
+    tables, attributes = hdf5.read(path)
+    return upgraded_tables(tables, attributes), attributes
 
 
 def read_table(folder: RunFolder, table: str, keep: Keep = lambda clients, rows: slice(None)) -> Rows:
@@ -105,23 +86,23 @@ def read_table(folder: RunFolder, table: str, keep: Keep = lambda clients, rows:
     parts = [(np.zeros(0, int), np.zeros(0, TABLES[table]))]
     for path in _files(folder):
         try:
-            tables, attributes = hdf5.read(path)
+            tables, _ = _read(path)
         except FileNotFoundError:
             continue  # a purge has just deleted it
-        clients = _owners(tables, attributes, table)
+        clients = tables[f"{table}_clients"]
         chosen = keep(clients, tables[table])
         parts.append((clients[chosen], tables[table][chosen]))
     return np.concatenate([clients for clients, _ in parts]), np.concatenate([rows for _, rows in parts])
 
 
 def _filter(source: Path, target: Path, keep: Keep) -> None:
-    tables, attributes = hdf5.read(source)
-    masks = {table: keep(_owners(tables, attributes, table), tables[table]) for table in TABLES}
+    tables, attributes = _read(source)
+    masks = {table: keep(tables[f"{table}_clients"], tables[table]) for table in TABLES}
     if not any(mask.any() for mask in masks.values()):
         target.unlink(missing_ok=True)
     elif source.resolve() != target.resolve() or not all(mask.all() for mask in masks.values()):
         kept = {name: rows[masks[name.removesuffix("_clients")]] for name, rows in tables.items()}
-        hdf5.write(target, kept, attributes, compress="client" not in attributes)
+        hdf5.write(target, kept, attributes, compress=True)
 
 
 def damaged(folder: RunFolder) -> Iterator[tuple[Path, int]]:
@@ -155,9 +136,7 @@ def erase(folder: RunFolder, keeps: Callable[[np.ndarray, np.ndarray, np.ndarray
 def rewind(source: RunFolder, target: RunFolder, tick: int) -> None:
     """Leave in `target` the rows of `source` up to this tick. They may be the same folder."""
     for path in _files(source):
-        earlier = path.name.startswith("client") and _first_tick(path) + TICKS_PER_FILE <= tick
-        if source.path != target.path or not earlier:
-            _filter(path, target.metrics / path.name, lambda clients, rows: rows["tick"] <= tick)
+        _filter(path, target.metrics / path.name, lambda clients, rows: rows["tick"] <= tick)
 
 
 def means_by_tick(folder: RunFolder, among: Collection[int], names: Collection[str]) -> dict[int, dict[str, float]]:

@@ -1,30 +1,27 @@
-"""The checkpoints of a rank's clients in one file, so that the number of files does not grow with theirs."""
+"""A pack is one file with the checkpoints of a rank's clients, so that files do not multiply with clients."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from mpiunlearn.common.arrays import Arrays, digest_of
 from mpiunlearn.store import hdf5
-from mpiunlearn.store.folder import identity
 
-Entry = tuple[hdf5.Arrays, dict[str, Any]]
-"""What would be the arrays and attributes of a client's own file."""
+Attributes = dict[str, Any]
 
 
-def write(path: Path, entries: Mapping[int, Entry], stamp: Mapping[str, Any]) -> None:
+def write(path: Path, entries: Mapping[int, tuple[Arrays, Attributes]], stamp: Mapping[str, Any]) -> None:
     """`rows` says where each of `clients` is in `weights`. Other arrays lie end to end by type, where `facts` says."""
     pieces, ends = defaultdict[str, list[np.ndarray]](list), defaultdict[str, int](int)
-    holders: dict[int, tuple[int, ...]] = {}
-    # Under FedAvg all hold the very same weights.
-    rows: dict[int, tuple[int, np.ndarray]] = {}
-    clients, facts = sorted(entries), []
-    for arrays, attributes in map(entries.__getitem__, clients):
+    # Clients often share the very same objects: under FedAvg their weights, and the holders, who may be thousands.
+    weights, holders, digests, facts = _Distinct(), _Distinct(), dict[tuple, str](), {}
+    for client, (arrays, attributes) in sorted(entries.items()):
         places = {}
         for name, array in arrays.items():
             if name != "weights":
@@ -32,39 +29,52 @@ def write(path: Path, entries: Mapping[int, Entry], stamp: Mapping[str, Any]) ->
                 places[name] = kind, ends[kind], array.shape
                 pieces[kind].append(array.ravel())
                 ends[kind] += array.size
-        # Most clients name the same holders, who may be thousands.
-        holders[id(attributes["holders"])] = attributes["holders"]
-        row = rows.setdefault(id(arrays["weights"]), (len(rows), arrays["weights"]))[0]
-        facts.append(
-            attributes | {"row": row, "places": places, "holders": list(holders).index(id(attributes["holders"]))}
-        )
+        key = tuple((name, id(array)) for name, array in arrays.items())
+        if key not in digests:
+            digests[key] = digest_of(arrays)
+        shared = {"row": weights.index(arrays["weights"]), "holders": holders.index(attributes["holders"])}
+        facts[client] = attributes | shared | {"places": places, "digest": digests[key]}
     stored = {f"arrays/{kind}": np.concatenate(parts) for kind, parts in pieces.items()}
-    stored["clients"], stored["rows"] = np.array(clients), np.array([each["row"] for each in facts])
-    stored["weights"] = np.stack([weights for _, weights in rows.values()])
-    document = {"holders": list(holders.values()), "clients": dict(zip(clients, facts, strict=True))}
-    stored["facts"] = np.frombuffer(msgspec.json.encode(document), np.uint8)
+    stored["clients"], stored["rows"] = np.array(list(facts)), np.array([each["row"] for each in facts.values()])
+    stored["weights"] = np.stack(weights.items)
+    stored["facts"] = np.frombuffer(msgspec.json.encode({"holders": holders.items, "clients": facts}), np.uint8)
     hdf5.write(path, stored, stamp)
 
 
-def contents(path: Path) -> dict[int, dict[str, Any]]:
-    """Each client's attributes. They are shared between callers."""
-    return _contents(path, identity(path))
+class _Distinct:
+    """A list that holds each object once."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self._places: dict[int, int] = {}
+
+    def index(self, item: Any) -> int:
+        if id(item) not in self._places:
+            self._places[id(item)] = len(self.items)
+            self.items.append(item)
+        return self._places[id(item)]
 
 
-@lru_cache(maxsize=64)
-def _contents(path: Path, _: object) -> dict[int, dict[str, Any]]:
+def read_attributes(path: Path) -> dict[int, Attributes]:
     document = msgspec.json.decode(hdf5.read_parts(path, {"facts": ("facts", slice(None))})["facts"].tobytes())
     holders = [tuple(each) for each in document["holders"]]
-    return {
-        int(client): facts | {"holders": holders[facts["holders"]]} for client, facts in document["clients"].items()
-    }
+    return {int(client): each | {"holders": holders[each["holders"]]} for client, each in document["clients"].items()}
 
 
-def read(path: Path, client: int, with_arrays: bool) -> Entry:
-    attributes = dict(contents(path)[client])
-    places = attributes.pop("places")
-    if not with_arrays:
-        return {}, attributes
-    parts = {name: (f"arrays/{kind}", slice(at, at + math.prod(shape))) for name, (kind, at, shape) in places.items()}
-    arrays = hdf5.read_parts(path, {"weights": ("weights", attributes["row"]), **parts})
-    return arrays | {name: arrays[name].reshape(shape) for name, (_, _, shape) in places.items()}, attributes
+@dataclass(frozen=True)
+class Pack:
+    """A stored pack, with each client's attributes. Arrays are read when they are asked for."""
+
+    path: Path
+    attributes: dict[int, Attributes]
+
+    def arrays(self, client: int) -> Arrays:
+        row, places = self.attributes[client]["row"], self.attributes[client]["places"]
+        parts = {}
+        for name, (kind, start, shape) in places.items():
+            parts[name] = f"arrays/{kind}", slice(start, start + math.prod(shape))
+        arrays = hdf5.read_parts(self.path, {"weights": ("weights", row), **parts})
+        return arrays | {name: arrays[name].reshape(shape) for name, (_, _, shape) in places.items()}
+
+    def is_intact(self, client: int) -> bool:
+        return self.attributes[client]["digest"] == digest_of(self.arrays(client))

@@ -79,7 +79,7 @@ class Scrubber:
         # If the next request follows at once, a checkpoint still holds the scratch arrays of the last.
         scratch = [f"dropped/{name}/" for name in self.ends] + ["memory/"] * (saved.memory.tick == self.end)
         arrays = {name: array for name, array in saved.arrays.items() if not name.startswith(tuple(scratch))}
-        return Checkpoint(arrays, facts, replace(saved.memory, cache=cache))
+        return replace(saved, arrays=arrays, facts=facts, memory=replace(saved.memory, cache=cache))
 
     def _records(self, path: Path) -> None:
         try:

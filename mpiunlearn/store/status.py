@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
-import msgspec
-
 from mpiunlearn.common.errors import Exit, InputError
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS
 from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
-from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, check_version, despite_staleness, identity, read_json
+from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, identity, read_json
 from mpiunlearn.store.launches import relaunch_reasons
+from mpiunlearn.store.migrations.records import upgraded_records
 from mpiunlearn.store.migrations.requests import notes_purges
 from mpiunlearn.store.preparation import features_so_far
 from mpiunlearn.store.records import (
@@ -35,49 +34,39 @@ Records = dict[int, ClientRecord]
 ENDED = ("finished", "stopped")
 
 
+class RankRecords(Record):
+    """A file of `clients/`."""
+
+    format_version: int
+    seed: int
+    versions: dict[str, str]
+    clients: list[ClientRecord]
+
+
+def read_rank_file(path: Path) -> RankRecords:
+    return RankRecords.parse(upgraded_records(read_json(path)), path)
+
+
 def _records_in(path: Path) -> Records:
     # These are rewritten too often to be synced, so a node's crash may leave one empty.
     with contextlib.suppress(FileNotFoundError, InputError):
-        if path.name.startswith("rank"):
-            return _latest_of(path)(identity(path))
-        record = ClientRecord.parse(read_json(path), path)
-        return {record.client: record}
+        return _latest_of(path)(identity(path))
     return {}
-
-
-class _RankRecords(Record):
-    format_version: int
-    clients: list[ClientRecord]
 
 
 @lru_cache(maxsize=16)
 def _latest_of(path: Path) -> Callable[[object], Records]:
     """A rank's file may be large, so it is parsed again only when its identity changes."""
-
-    @lru_cache(maxsize=1)
-    def records(_: object) -> Records:
-        try:
-            document = msgspec.json.decode(despite_staleness(path.read_bytes), type=_RankRecords)
-        except msgspec.DecodeError:
-            return {}
-        check_version(document.format_version, path)
-        return {record.client: record for record in document.clients}
-
-    return records
+    return lru_cache(maxsize=1)(lambda _: {record.client: record for record in read_rank_file(path).clients})
 
 
 def read_record(folder: RunFolder, client: int) -> ClientRecord | None:
-    files = [folder.client_file(client), *folder.clients.glob("rank-*.json")]
-    return next((records[client] for records in map(_records_in, files) if client in records), None)
+    files = map(_records_in, folder.clients.glob("*.json"))
+    return next((records[client] for records in files if client in records), None)
 
 
 def read_records(folder: RunFolder) -> Records:
     return dict(sorted(item for path in folder.clients.glob("*.json") for item in _records_in(path).items()))
-
-
-def file_of(folder: RunFolder, record: ClientRecord) -> Path:
-    own = folder.client_file(record.client)
-    return own if own.exists() else folder.rank_file(record.rank or 0)
 
 
 def read_status(folder: RunFolder, records: Records | None = None) -> Status:
@@ -185,7 +174,7 @@ def _state(folder: RunFolder, records: Records, present: Records, expected: int)
         # While the supervisor lives it starts again whoever has died, and without it ranks on other hosts end.
         alive = (unfinished and control.owner()) or any(map(liveness.local_process, _one_a_process(working)))
     else:
-        alive = any(liveness.is_alive(record, file_of(folder, record)) for record in _one_a_process(working))
+        alive = any(liveness.is_alive(record, folder.rank_file(record.rank or 0)) for record in _one_a_process(working))
     if alive:
         return "running"
     if any(record.state == "stopped" for record in records.values()):

@@ -82,7 +82,7 @@ def stored_client(
     state = experiment.client(clients[0], Executor(device), encoding=stored_encoding(experiment, folder, tick))
     total = torch.zeros(len(state.network.weights), dtype=torch.float64)
     for client in clients:
-        arrays = checkpoints.read(folder, tick, client).arrays
+        arrays = checkpoints.read(folder, tick, client, with_traces=False).arrays
         total += torch.from_numpy(arrays["weights"])
     state.load(arrays | {"weights": (total / len(clients)).float().numpy()})
     return state

@@ -1,139 +1,122 @@
-"""Where a host's clients put their metrics, checkpoints and records: in files of their own, or in the rank's."""
+"""Write the metrics, checkpoints and records of a rank's clients into that rank's files."""
 
+import math
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Set
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
-from mpiunlearn.store.folder import RunFolder, publish, write_json
-from mpiunlearn.store.metrics import ClientMetrics, RankMetrics
+from mpiunlearn.store.folder import RunFolder, publish
+from mpiunlearn.store.metrics import MetricsWriter
 from mpiunlearn.store.records import ClientRecord
+from mpiunlearn.store.trace_files import TraceWriter
 
 PUBLISH_INTERVAL = 1.0
 SECONDS_PER_RECORD = 0.003
 FLUSH_INTERVAL = 15.0
 
 
-class Writer(Protocol):
-    interval: float
-    """Seconds between a client's records, when nothing is urgent."""
+@dataclass
+class _Unfinished:
+    """A tick that some of the rank's clients have yet to save."""
 
-    def add(self, table: str, client: int, tick: int, rows: list[tuple]) -> None: ...
-
-    def mark_milestone(self, tick: int) -> None: ...
-
-    def save(self, client: int, checkpoint: Checkpoint, expected: Callable[[], set[int]]) -> None:
-        """`expected` gives the host's clients that may yet save this tick."""
-
-    def passed(self, client: int, tick: float) -> None:
-        """This client will save nothing before this tick."""
-
-    def held_back(self, tick: int) -> Set[int]:
-        """Whose checkpoints of this tick wait for those of the host's other clients."""
-
-    def publish(self, record: ClientRecord) -> None: ...
-
-    def flush(self) -> None:
-        """Write the records that are held back."""
+    awaited: set[int]
+    saved: dict[int, Checkpoint] = field(default_factory=dict)
+    history_free: set[str] = field(default_factory=set)
 
 
-class ClientFiles:
-    interval = PUBLISH_INTERVAL
-
-    def __init__(self, folder: RunFolder, clients: Collection[int]) -> None:
-        self._folder = folder
-        self._metrics = {client: ClientMetrics(folder, client) for client in clients}
-        self._flushed = defaultdict[int, float](float)
-
-    def add(self, table: str, client: int, tick: int, rows: list[tuple]) -> None:
-        self._metrics[client].add(table, client, tick, rows)
-
-    def mark_milestone(self, tick: int) -> None:
-        checkpoints.mark_milestone(self._folder, tick)
-
-    def save(self, client: int, checkpoint: Checkpoint, expected: Callable[[], set[int]]) -> None:
-        self._metrics[client].flush()
-        checkpoints.write(self._folder, client, checkpoint)
-
-    def passed(self, client: int, tick: float) -> None:
-        pass
-
-    def held_back(self, tick: int) -> Set[int]:
-        return set()
-
-    def publish(self, record: ClientRecord) -> None:
-        client, now = record.client, time.monotonic()
-        if record.state != "running" or now - self._flushed[client] > FLUSH_INTERVAL:
-            self._metrics[client].flush()
-            self._flushed[client] = now
-        write_json(self._folder.client_file(client), self._folder.stamp() | record.plain(), durable=False)
-
-    def flush(self) -> None:
-        pass
-
-
-class RankFiles:
+class RankWriter:
     """Clients reach a tick at different times, so a checkpoint is held until the last of them has come or gone."""
 
     def __init__(self, folder: RunFolder, clients: Collection[int], rank: int) -> None:
-        self._folder, self._rank, self._metrics = folder, rank, RankMetrics(folder, rank)
+        self.metrics = MetricsWriter(folder, rank)
         self.interval = max(PUBLISH_INTERVAL, SECONDS_PER_RECORD * len(clients))
-        self._held: dict[int, tuple[dict[int, Checkpoint], set[int]]] = {}
+        """Seconds between a client's records, when nothing is urgent."""
+        self._folder, self._rank, self._traces = folder, rank, TraceWriter(folder.stamp())
+        self._unfinished: dict[int, _Unfinished] = {}
         self._milestones: set[int] = set()
         self._records: dict[int, msgspec.Raw] = {}
-        self._unheard, self._running = set(clients), set(clients)
-        self._published, self._flushed, self._dirty = 0.0, time.monotonic(), False
+        self._clocks = dict.fromkeys(clients, -1)
+        """The clock in the latest record of each client that is running."""
+        self._clients_at = Counter(self._clocks.values())
+        self._records_written, self._metrics_written, self._dirty = 0.0, time.monotonic(), False
 
-    def add(self, table: str, client: int, tick: int, rows: list[tuple]) -> None:
-        self._metrics.add(table, client, tick, rows)
+    def resume(self, client: int, tick: int, arrays: Arrays) -> None:
+        """Note which traces a client has loaded, so that they are not written again."""
+        digests = checkpoints.read(self._folder, tick, client, with_arrays=False).trace_digests
+        self._traces.resume(checkpoints.directory(self._folder, tick), client, arrays, digests)
 
     def mark_milestone(self, tick: int) -> None:
         if tick not in self._milestones:
             self._milestones.add(tick)
             checkpoints.mark_milestone(self._folder, tick)
 
-    def save(self, client: int, checkpoint: Checkpoint, expected: Callable[[], set[int]]) -> None:
+    def save(
+        self, client: int, checkpoint: Checkpoint, history_free: Collection[str], expected: Callable[[], set[int]]
+    ) -> None:
+        """`history_free` are the prefixes of those traces. `expected` gives the clients that may yet save this tick."""
         tick = checkpoint.memory.tick
-        if tick not in self._held:
-            self._held[tick] = {}, expected()
-        self._held[tick][0][client] = checkpoint
+        if tick not in self._unfinished:
+            self._unfinished[tick] = _Unfinished(expected())
+        self._unfinished[tick].saved[client] = checkpoint
+        self._unfinished[tick].history_free.update(history_free)
         self.passed(client, tick + 1)
 
     def passed(self, client: int, tick: float) -> None:
-        for earlier in sorted(each for each in self._held if each < tick):
-            saved, awaited = self._held[earlier]
-            awaited.discard(client)
-            if not awaited:
-                del self._held[earlier]
-                self._metrics.flush()
-                checkpoints.write_pack(self._folder, earlier, self._rank, saved)
+        """Note that this client will save nothing before this tick, and write what has waited only for it."""
+        for earlier in sorted(each for each in self._unfinished if each < tick):
+            self._unfinished[earlier].awaited.discard(client)
+            if not self._unfinished[earlier].awaited:
+                self._write_checkpoint(earlier, self._unfinished.pop(earlier))
+
+    def _write_checkpoint(self, tick: int, held: _Unfinished) -> None:
+        # The rank's file comes last: once it is there, a resume relies on the metrics and traces.
+        self.metrics.flush()
+        directory, saved = checkpoints.directory(self._folder, tick), {}
+        with checkpoints.unless_pruned():
+            for client, checkpoint in held.saved.items():
+                digests = self._traces.write(directory, client, checkpoint.arrays, held.history_free)
+                saved[client] = replace(checkpoint, trace_digests=digests)
+                if client not in self._clocks:
+                    self._traces.drop(client)
+            checkpoints.write(self._folder, tick, self._rank, saved)
 
     def held_back(self, tick: int) -> Set[int]:
-        return self._held[tick][0].keys() if tick in self._held else set()
+        """Whose checkpoints of this tick wait for those of the rank's other clients."""
+        return self._unfinished[tick].saved.keys() if tick in self._unfinished else set()
 
     def publish(self, record: ClientRecord) -> None:
-        client, now, first = record.client, time.monotonic(), bool(self._unheard)
+        """The file is written once all running clients have reported the same tick, or after `interval`."""
+        client, now = record.client, time.monotonic()
         self._records[client], self._dirty = msgspec.Raw(msgspec.json.encode(record)), True
-        self._unheard.discard(client)
-        if record.state == "running":
-            self._running.add(client)
-        else:
-            self._running.discard(client)
-            self.passed(client, float("inf"))
-        if not self._running or now - self._flushed > FLUSH_INTERVAL:
-            self._metrics.flush()
-            self._flushed = now
-        pressing = record.plays_dead or not self._running or (first and not self._unheard)
-        if pressing or now - self._published > self.interval:
-            self.flush()
+        all_in_step = self._note_clock(record)
+        if record.state != "running":
+            self.passed(client, math.inf)
+            self._traces.drop(client)
+        if not self._clocks or now - self._metrics_written > FLUSH_INTERVAL:
+            self.metrics.flush()
+            self._metrics_written = now
+        if all_in_step or not self._clocks or record.plays_dead or now - self._records_written > self.interval:
+            self.flush_records()
 
-    def flush(self) -> None:
+    def _note_clock(self, record: ClientRecord) -> bool:
+        """Returns whether this client was the last of those running to reach its tick."""
+        before = self._clocks.pop(record.client, None)
+        if before is not None:
+            self._clients_at -= Counter([before])
+        if record.state != "running":
+            return False
+        self._clocks[record.client] = record.clock
+        self._clients_at[record.clock] += 1
+        return len(self._clients_at) == 1 and before != record.clock
+
+    def flush_records(self) -> None:
         if self._dirty:
-            document: dict[str, Any] = self._folder.stamp()
-            document["clients"] = list(self._records.values())
+            document = self._folder.stamp(clients=list(self._records.values()))
             publish(self._folder.rank_file(self._rank), msgspec.json.encode(document))
-            self._published, self._dirty = time.monotonic(), False
+            self._records_written, self._dirty = time.monotonic(), False

@@ -66,8 +66,9 @@ def test_a_node_whose_processes_the_scheduler_cleared_has_not_crashed():
 
 def test_a_scripted_crash_does_not_count_against_a_client_that_is_slow_to_rejoin(run):
     folder = RunFolder(run().path)
-    record = folder.client_file(1)
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"state": "waiting"}))
+    document = json.loads(folder.rank_file(0).read_text())
+    next(record for record in document["clients"] if record["client"] == 1)["state"] = "waiting"
+    folder.rank_file(0).write_text(json.dumps(document))
     launch = Launch(id="", placements=[], live=True)
     assert [has_died(folder, launch, 1, incarnation) for incarnation in (0, 1)] == [True, False]
 

@@ -3,13 +3,12 @@
 import json
 import shutil
 
-import h5py
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from support import command, cut_back, hashes, leave, stored
+from support import command, cut_back, editing, hashes, leave, stored
 from tiny_models import WORDS
 from torch import nn
 
@@ -23,6 +22,8 @@ from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.last_layer import LastLayer
 from mpiunlearn.learning.state import ClientState
 from mpiunlearn.methods.tally import Tally, discriminant
+from mpiunlearn.store import checkpoints
+from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.traces import tally as traces
 
 SOLVED = {"unlearning.method": "tally", "train.optimizer": "tally", "rounds": 2, "model.width": 64}
@@ -164,9 +165,10 @@ def forged(result, target, name, change):
     [path] = target.glob("receipts/*.json")
     receipt = json.loads(path.read_text())
     for client in receipt["models"]:
-        with h5py.File(target / f"checkpoints/tick-{receipt['end_tick']:06}/client-{int(client):04}.h5", "r+") as file:
-            file[name][...] = change(file[name][...])
-            receipt["models"][client] = digest(file["weights"][...])
+        with editing(target, receipt["end_tick"], int(client), name) as array:
+            array[...] = change(stored(result, int(client), receipt["end_tick"])[name])
+        saved = checkpoints.read(RunFolder(target), receipt["end_tick"], int(client))
+        receipt["models"][client] = digest(saved.arrays["weights"])
     path.write_text(json.dumps(receipt))
     return command("verify", target).output
 

@@ -193,10 +193,10 @@ def test_a_purge_does_not_change_how_a_returning_site_reads_its_images(run, digi
 
 def test_a_purged_run_does_not_start_over_with_its_leaver(clinics):
     run = clinics(overrides={"events": [leave(4, "east")], "unlearning.purge": True})
-    [file] = run.path.glob("checkpoints/*/client-0000.h5")
+    [file] = run.path.glob("checkpoints/*/rank-0000.h5")
     file.write_bytes(b"")
     before = contents(run.path)
-    with pytest.raises(mpiunlearn.InputError, match=r"client-0000.h5 is damaged.*east"):
+    with pytest.raises(mpiunlearn.InputError, match=r"rank-0000.h5 is damaged.*east"):
         mpiunlearn.run(run.config, run.path, quiet=True)
     assert contents(run.path) == before
 
@@ -210,7 +210,7 @@ def test_a_certificate_does_not_guess_who_asked(clinics):
     assert ["An event in" in page for page in pages] == [True, False]
 
 
-@pytest.mark.parametrize("lost", ["checkpoints.write", "settling.write_receipts"])
+@pytest.mark.parametrize("lost", ["checkpoints.write", "finalising.write_receipts"])
 def test_a_request_is_open_until_its_result_is_stored(clinics, monkeypatch, tmp_path, lost):
     run = clinics()
     with monkeypatch.context() as patch:

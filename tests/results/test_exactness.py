@@ -1,9 +1,8 @@
 """Invariant 8, receipts, `verify` and erasure."""
 
-import h5py
 import numpy as np
 import pytest
-from support import command, hashes, leave, stored
+from support import command, editing, hashes, leave, stored
 
 from mpiunlearn.common.arrays import unpack
 from mpiunlearn.store import checkpoints
@@ -56,13 +55,14 @@ def test_verify_needs_no_data_and_catches_changes(run, altered, tmp_path):
     assert list(receipt["sketches"]) == ["1", "2", "3"]
     assert receipt["models"] == {str(client): sha for client, sha in hashes(result).items()}
     assert "verified" in command("verify", result.path).output
-    path = result.path / "checkpoints/tick-000005/client-0002.h5"
+    path = result.path / "checkpoints/tick-000005/rank-0000.h5"
     whole = path.read_bytes()
-    for name, cause in (("traces/sketch/x", "sketch"), ("weights", "weights")):
-        with h5py.File(path, "r+") as file:
-            file[name][0] += 1e-3
+    # The stayers hold equal weights, which are stored once.
+    for name, cause in (("traces/sketch/x", "2's stored sketch"), ("weights", "1's stored weights")):
+        with editing(result.path, 5, 2, name) as array:
+            array[0] += 1e-3
         outcome = command("verify", result.path)
-        assert (outcome.exit_code, f"client 2's stored {cause}" in outcome.output) == (1, True)
+        assert (outcome.exit_code, f"client {cause}" in outcome.output) == (1, True)
         path.write_bytes(whole)
 
 

@@ -26,16 +26,17 @@ def edit(path):
 @pytest.mark.parametrize(
     ("harm", "file", "start"),
     [
-        (truncate, "checkpoints/tick-000003/client-0002.h5", "tick 2"),
-        (edit, "checkpoints/tick-000003/client-0000.h5", "tick 2"),
-        (truncate, "metrics/client-0001.00000.h5", "the start"),
+        (truncate, "checkpoints/tick-000003/rank-0000.h5", "tick 2"),
+        (edit, "checkpoints/tick-000003/rank-0000.h5", "tick 2"),
+        (truncate, "metrics/rank-0000.*.h5", "the start"),
     ],
 )
 def test_a_resume_goes_back_past_a_damaged_file(run, config_file, tmp_path, harm, file, start):
     whole = run(EVERY_TICK)
-    harm(cut_back(whole, 3, tmp_path / "cut") / file)
+    [path] = cut_back(whole, 3, tmp_path / "cut").glob(file)
+    harm(path)
     outcome = command("run", config_file(EVERY_TICK), "--out", tmp_path / "cut")
-    assert (outcome.exit_code, file in outcome.output, start in outcome.output) == (0, True, True)
+    assert (outcome.exit_code, str(path) in outcome.output, start in outcome.output) == (0, True, True)
     resumed = mpiunlearn.open_run(tmp_path / "cut")
     assert hashes(resumed) == hashes(whole)
     pd.testing.assert_frame_equal(
@@ -46,7 +47,7 @@ def test_a_resume_goes_back_past_a_damaged_file(run, config_file, tmp_path, harm
 def test_a_finished_run_mends_its_last_checkpoint_and_never_exports_an_earlier_one(run, tmp_path):
     result = run(events=[leave(4, 1)])
     before = hashes(result)
-    truncate(result.path / "checkpoints/tick-000005/client-0000.h5")
+    truncate(result.path / "checkpoints/tick-000005/rank-0000.h5")
     assert command("export", result.path, "--to", tmp_path / "model.safetensors").exit_code == 2
     assert hashes(run(events=[leave(4, 1)], out=result.path)) == before
     assert command("verify", result.path).exit_code == 0
@@ -57,11 +58,11 @@ def test_a_finished_run_mends_its_last_checkpoint_and_never_exports_an_earlier_o
 @pytest.mark.parametrize(
     ("harm", "file"),
     [
-        (edit, "checkpoints/tick-000003/client-0002.h5"),
-        (edit, "checkpoints/tick-000005/client-0000.h5"),
-        (truncate, "checkpoints/tick-000003/client-0002.h5"),
-        (lambda path: path.unlink(), "checkpoints/tick-000005/client-0003.h5"),
-        (lambda path: path.unlink(), "checkpoints/tick-000003/client-0003.h5"),
+        (edit, "checkpoints/tick-000003/rank-0000.h5"),
+        (edit, "checkpoints/tick-000005/rank-0000.h5"),
+        (truncate, "checkpoints/tick-000003/rank-0000.h5"),
+        (lambda path: (path / "rank-0000.h5").unlink(), "checkpoints/tick-000005"),
+        (lambda path: (path / "rank-0000.h5").unlink(), "checkpoints/tick-000003"),
         (lambda path: path.unlink(), "receipts/leave-1-0.json"),
         (
             lambda path: [shutil.rmtree(path.parents[1] / name) for name in ("receipts", "clients")],

@@ -1,9 +1,8 @@
-"""Under `ranks`, a rank's clients share their files."""
+"""A rank's clients share their files."""
 
 import h5py
 import numpy as np
 import pandas as pd
-import pytest
 from support import command, cut_back, hashes, leave, stored
 
 from mpiunlearn.client import loop
@@ -21,30 +20,29 @@ def figures(run):
     return kept.sort_values(["tick", "client", "metric"], ignore_index=True)
 
 
-def test_shared_files_hold_what_the_clients_own_would(run):
-    apart, packed = run(STORY), run(STORY, ranks=1)
-    assert not list(packed.path.rglob("client-*"))
-    assert (packed.status["format_version"], hashes(packed)) == (3, hashes(apart))
-    pd.testing.assert_frame_equal(figures(packed), figures(apart))
-    assert packed.events.event.value_counts().equals(apart.events.event.value_counts())
-    for tick in (1, 3, 9, None):
-        np.testing.assert_equal(stored(packed, 2, tick), stored(apart, 2, tick))
-    with h5py.File(packed.path / "checkpoints/tick-000001/rank-0000.h5") as file:
-        assert np.array_equal(
-            file["weights"][file["rows"][list(file["clients"]).index(2)]], stored(apart, 2, 1)["weights"]
-        )
+def test_a_ranks_file_gives_a_clients_weights_to_plain_h5py(run):
+    result = run(STORY)
+    assert not list(result.path.rglob("client-*"))
+    with h5py.File(result.path / "checkpoints/tick-000001/rank-0000.h5") as file:
+        weights = file["weights"][file["rows"][list(file["clients"]).index(2)]]
+    assert np.array_equal(weights, stored(result, 2, 1)["weights"])
 
 
-@pytest.mark.parametrize(("before", "after"), [(1, 1), (1, None), (None, 1)])
-def test_a_run_resumes_with_either_kind_of_file(run, tmp_path, before, after):
-    whole = run(STORY, ranks=before)
-    resumed = run(STORY, ranks=after, out=cut_back(whole, 8, tmp_path / "cut"))
+def test_a_resume_from_shared_files_gives_the_same_models_and_figures(run, tmp_path):
+    whole = run(STORY)
+    resumed = run(STORY, out=cut_back(whole, 8, tmp_path / "cut"))
     assert hashes(resumed) == hashes(whole)
     pd.testing.assert_frame_equal(figures(resumed), figures(whole))
 
 
+def test_a_client_that_saves_late_does_not_replace_the_others(run):
+    folder = RunFolder(run().path)
+    checkpoints.write(folder, 4, 0, {2: checkpoints.read(folder, 4, 2)})
+    assert (checkpoints.clients_at(folder, 4), checkpoints.damage_at(folder, 4)) == ([0, 1, 2, 3], [])
+
+
 def test_forget_purge_verify_and_damage_work_on_shared_files(run):
-    result = run(ranks=1)
+    result = run()
     assert command("forget", result.path, "--client", "1", "--purge").exit_code == 0
     assert (set(result.metrics.client), result.status["clients"][1]["test_accuracy"]) == ({0, 2, 3}, None)
     assert "verified" in command("verify", result.path).output
@@ -70,7 +68,7 @@ def test_a_stop_waits_for_the_last_of_a_ranks_clients(run, monkeypatch):
     answers, patient = [], loop._stop_once_all_have_saved
     monkeypatch.setattr(loop, "_stop_once_all_have_saved", impatient)
     monkeypatch.setattr(Orders, "read", lambda *_: Orders(True, []))
-    result = run(ranks=1, rounds=50)
+    result = run(rounds=50)
     assert answers and all(answers), "a checkpoint that is held back must not be taken for a pruned one"
     assert result.status["state"] == "stopped"
     assert checkpoints.latest_whole(RunFolder(result.path)) == result.status["tick"]

@@ -45,7 +45,7 @@ def test_no_file_gives_or_confirms_an_erased_record(clinics, settings):
     run = clinics(overrides=settings, north=with_an_odd_patient())
     forget(run, "--ids", ids_file(run, "north-001"), "--no-purge")
     assert command("report", run.path).exit_code == 0
-    for leftover in ("ranks.log", "metrics/client-0000.00009.damaged", f"clients/.{32 * 'a'}.part"):
+    for leftover in ("ranks.log", "metrics/rank-0000.0000009.1.damaged", f"clients/.{32 * 'a'}.part"):
         (run.path / leftover).write_text(f"cannot read {ID},{LEVEL},{VALUE}")
     earlier = digests_in(run)
     # Whatever is the same without the record tells nothing of it.

@@ -55,10 +55,12 @@ def test_every_file_describes_itself_and_opens_with_plain_h5py(run):
 
 
 def test_retention_and_metric_files_are_bounded(run):
-    result = run({"train.local_steps": 1}, rounds=150, graph={"kind": "complete", "clients": 4}, events=[leave(15, 1)])
-    assert checkpoints.ticks(RunFolder(result.path)) == [15, 16, 150, 151]
-    ticks = [hdf5.read(path)[0]["metrics"]["tick"] for path in sorted(result.path.glob("metrics/client-0000*"))]
-    assert [(part.min(), part.max()) for part in ticks] == [(0, 63), (64, 127), (128, 151)]
+    config = {"train.local_steps": 1, "checkpoints.every": 5, "graph": {"kind": "complete", "clients": 4}}
+    result = run(config, rounds=400, events=[leave(15, 1)])
+    assert checkpoints.ticks(RunFolder(result.path)) == [15, 16, 400, 401]
+    rows = [len(hdf5.read(path)[0]["metrics"]) for path in sorted(result.path.glob("metrics/*"))]
+    assert (len(rows), sum(rows)) == (2, len(result.metrics)) and rows[0] < 11_000
+    assert result.metrics.query("metric == 'loss' and client == 0")["round"].tolist() == list(range(1, 401))
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(run, tmp_path, monkeypatch):
@@ -117,9 +119,9 @@ def test_a_forget_that_came_too_late_is_recorded(run):
     assert result.requests[["client", "outcome"]].values.tolist() == [[2, "unserved"]]
 
 
-def test_an_empty_client_file_does_not_block_a_resume(run):
+def test_an_empty_file_of_records_does_not_block_a_resume(run):
     result = run()
-    (result.path / "clients/client-0001.json").write_text("")
+    (result.path / "clients/rank-0000.json").write_text("")
     assert run(rounds=5, out=result.path).status["round"] == 5
 
 

@@ -1,23 +1,48 @@
-"""Checkpoints of formats 1 and 2."""
+"""Checkpoints of formats 1 and 2. Most of them are a file for each client."""
 
 import re
+from pathlib import Path
 from typing import Any
 
-from mpiunlearn.common.arrays import Arrays, digest, digest_of
+from mpiunlearn.common.arrays import Arrays, digest
+from mpiunlearn.store import hdf5
+from mpiunlearn.store.packs import Pack, read_attributes
 
 
-def migrated_entry(arrays: Arrays, attributes: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
-    """One client's arrays and attributes, under today's names and with today's digest if they are undamaged."""
-    if "digest" in attributes:
-        return arrays, attributes
-    # The first release stored no digest.
-    intact = attributes.get("sha256") in (None, digest_of_bytes(arrays))
-    arrays = {re.sub("^learner/", "algorithm/", name): array for name, array in arrays.items()}
-    learning = dict(attributes["worker"])
-    learning["encoding"] = learning.get("scaling") or {}
-    if "sketch" in learning:
-        learning["options"] = {"sketch": learning["sketch"]}
-    return arrays, attributes | {"worker": learning, "digest": digest_of(arrays) if intact else ""}
+def open_pack(path: Path) -> Pack:
+    """A file of checkpoints, of any format."""
+    stamp = hdf5.read(path, with_arrays=False)[1]
+    if "client" in stamp:
+        return _ClientFile(path, {stamp["client"]: _upgraded(stamp | {"holders": tuple(stamp["holders"])})})
+    attributes = read_attributes(path)
+    if stamp["format_version"] < 3:
+        return _OldPack(path, {client: _upgraded(each) for client, each in attributes.items()})
+    return Pack(path, attributes)
+
+
+def _upgraded(attributes: dict[str, Any]) -> dict[str, Any]:
+    state = {"options": {}, "rows_sha256": None} | attributes["worker"]
+    state["encoding"] = state.get("scaling") or {}
+    if "sketch" in state:
+        state["options"] = {"sketch": state["sketch"]}
+    return attributes | {"worker": state, "trace_digests": {}}
+
+
+class _OldPack(Pack):
+    def _as_stored(self, client: int) -> Arrays:
+        return super().arrays(client)
+
+    def arrays(self, client: int) -> Arrays:
+        return {re.sub("^learner/", "algorithm/", name): array for name, array in self._as_stored(client).items()}
+
+    def is_intact(self, client: int) -> bool:
+        # Format 1 has no digest.
+        return self.attributes[client].get("sha256") in (None, digest_of_bytes(self._as_stored(client)))
+
+
+class _ClientFile(_OldPack):
+    def _as_stored(self, client: int) -> Arrays:
+        return hdf5.read(self.path)[0]
 
 
 def digest_of_bytes(arrays: Arrays) -> str:
