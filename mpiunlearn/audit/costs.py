@@ -32,14 +32,10 @@ class Costs:
         spent = metrics[(metrics.tick <= tick) & (metrics.phase == "train")].groupby("metric").value.sum()
         setup = metrics[metrics.phase == "setup"].groupby(["metric", "client"]).value.last().groupby("metric").sum()
         ahead = [f"seconds_for/{name}"[:WIDTH] for name, kind in traces.items() if kind.history_free]
-        own = [seconds for metric, seconds in setup.items() if metric in ahead]
-        # The first release timed all traces as one.
-        recording = sum(own) if own else setup.get("seconds_distil", 0.0) * bool(ahead)
+        recording = sum(setup.get(name, 0.0) for name in ahead)
         recording += spent.get("seconds_distil", 0.0) * any(k.on_step is not Trace.on_step for k in traces.values())
-        prefixes, clients = (
-            ("algorithm/", *(f"traces/{name}/" for name in traces)),
-            checkpoints.clients_at(folder, tick),
-        )
+        prefixes = ("algorithm/", *(f"traces/{name}/" for name in traces))
+        clients = checkpoints.clients_at(folder, tick)
         stores = traces or self._subject.experiment.policy.training is not None
         stored = (checkpoints.read(folder, tick, client).arrays for client in clients if stores)
         size = sum(array.nbytes for arrays in stored for name, array in arrays.items() if name.startswith(prefixes))

@@ -10,9 +10,7 @@ import torch
 from mpiunlearn.client.client import Client, Rules
 from mpiunlearn.client.executors import choose_executor
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.protocol.events import EventType
-from mpiunlearn.protocol.ledger import NO_TRACE, Notice
-from mpiunlearn.protocol.membership import Memory
+from mpiunlearn.protocol.ledger import Notice
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.manifest import Departed
@@ -31,14 +29,10 @@ def clients_from(
 
     `look_up` is called now and then while a frozen body's features are computed.
     """
-    rules, tick, pending = (
-        replace(Rules.of(experiment), only_serves=folder.manifest.only_serves),
-        folder.manifest.resume_tick,
-        _pending_notices(folder),
-    )
-    present = set(range(experiment.clients) if tick is None else checkpoints.clients_at(folder, tick))
-    present -= {n.client for n in pending if n.kind == EventType.CRASH or n.stamp != NO_TRACE}
-    common_memory = cache(Memory if tick is None else partial(checkpoints.common_memory, folder, tick))
+    manifest = folder.manifest
+    rules, tick = replace(Rules.of(experiment), only_serves=manifest.only_serves), manifest.resume_tick
+    present, pending = checkpoints.clients_needed(folder, tick, manifest.pending), _pending_notices(folder)
+    common_memory = cache(partial(checkpoints.common_memory, folder, tick))
     clients, executor = [], choose_executor(experiment, device, len(numbers))
     for number in numbers:
         saved = checkpoints.read(folder, tick, number) if number in present and tick is not None else None

@@ -20,12 +20,12 @@ class ClientRows:
 
     def __init__(self, experiment: Experiment, number: int, on_record: OnRecord = list) -> None:
         self.experiment, self.id, self._on_record = experiment, number, on_record
-        data = experiment.description
         self.applied: list[int] = []
         self._counts: dict[int, int] = {}
         self._on_trust = False
         """Whether traces may have been made of other rows than those behind the digest."""
-        self.digest: str | None = data.digests[number] or None
+        self.digest: str | None = experiment.description.digests[number] or None
+        """Of the rows that remain; None where a purge has deleted it."""
 
     def load(self, facts: StateFacts) -> None:
         self.applied, self.digest = list(facts.applied), facts.rows_sha256
@@ -43,16 +43,16 @@ class ClientRows:
         self._on_trust = True
         asked = [each for each in self._on_record() if each.event and each.client in (self.id, ALL_CLIENTS)]
         later = experiment.digest(self.id, [*self.requests, *(Request(*each.key) for each in asked)])
-        # Without a digest there may be counts, which tell nothing once rows may have been deleted.
-        data = experiment.description
-        counted = data.knows(self.id) and not (data.digests[self.id] or self.applied or asked)
-        if self.digest is None and (not counted or experiment.federation.intact(self.id)):
+        if self.digest is None:
             self.digest = now
         elif not any(each.remains.get(self.id) == later for each in asked):
-            raise InputError(
-                f"the data has changed since the run: client {experiment.name_of(self.id)} has other rows."
-                " Put them back; a record may be deleted once `mpiunlearn forget` has been given its id"
-            )
+            raise self.changed()
+
+    def changed(self) -> InputError:
+        return InputError(
+            f"the data has changed since the run: client {self.experiment.name_of(self.id)} has other rows."
+            " Put them back; a record may be deleted once `mpiunlearn forget` has been given its id"
+        )
 
     def shard(self, client: int, encoding: Encoding) -> Arrays:
         self.check()
@@ -76,7 +76,7 @@ class ClientRows:
         return self.experiment.survey_after(self.id, self.requests)
 
     def forget(self, serial: int) -> bool:
-        """Whether that may take any training row away."""
+        """Leave out what this request names. Returns whether that may take any training row away."""
         self.check()
         self.applied.append(serial)
         before, self.digest = self.digest, self.experiment.digest(self.id, self.requests)

@@ -1,11 +1,14 @@
 """Write into a config what its defaults stand for today, so that a stored run means the same tomorrow."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+from mpiunlearn.common.settings import Settings
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.execution import with_group_size
 from mpiunlearn.learning.models.hub import locate
+
+Section = TypeVar("Section", bound=Settings)
 
 
 def pinned(config: Config, earlier: Mapping[str, Any] | None) -> Config:
@@ -13,22 +16,25 @@ def pinned(config: Config, earlier: Mapping[str, Any] | None) -> Config:
 
     A schedule keeps its length when `rounds` grows, or the rounds already trained would have had other rates.
     """
-    train, model = config.train, config.model
-    if earlier and earlier["train"].get("schedule") == train.schedule:
-        train = train.spanning(earlier["train"]["schedule_rounds"] or 0)
-    if train.together is None:
-        together = earlier["train"].get("together") if earlier else with_group_size(config).train.together
-        train = train.model_copy(update={"together": together})
-    if earlier and "winograd" not in model.model_fields_set:
-        model = model.model_copy(update={"winograd": earlier["model"].get("winograd", False)})
-    if model.pretrained:
-        if earlier and not model.revision and earlier["model"].get("pretrained") == model.pretrained:
-            model = model.model_copy(update={"revision": earlier["model"]["revision"]})
-        if earlier and "colours" not in model.model_fields_set:
-            model = model.model_copy(update={"colours": earlier["model"].get("colours", model.colours)})
-        model = model.model_copy(update={"revision": locate(model)[1]})
-    traces = config.traces
-    if earlier and "start" not in traces.synthetic.model_fields_set:
-        synthetic = traces.synthetic.model_copy(update={"start": earlier["traces"]["synthetic"]["start"]})
+    train, model, traces = config.train, config.model, config.traces
+    if earlier:
+        if earlier["train"]["schedule"] == train.schedule:
+            train = train.spanning(earlier["train"]["schedule_rounds"] or 0)
+        if model.pretrained and model.pretrained == earlier["model"]["pretrained"]:
+            model = _unless_set(model, "colours", earlier["model"])
+            model = model.model_copy(update={"revision": model.revision or earlier["model"]["revision"]})
+        if train.together is None:
+            train = train.model_copy(update={"together": earlier["train"]["together"]})
+        model = _unless_set(model, "winograd", earlier["model"])
+        synthetic = _unless_set(traces.synthetic, "start", earlier["traces"]["synthetic"])
         traces = traces.model_copy(update={"synthetic": synthetic})
+    elif train.together is None:
+        train = with_group_size(config).train
+    if model.pretrained:
+        model = model.model_copy(update={"revision": locate(model)[1]})
     return config.model_copy(update={"train": train, "model": model, "traces": traces})
+
+
+def _unless_set(section: Section, key: str, earlier: Mapping[str, Any]) -> Section:
+    """The section with the earlier run's value for a key that the user has left to its default."""
+    return section if key in section.model_fields_set else section.model_copy(update={key: earlier[key]})

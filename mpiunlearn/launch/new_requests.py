@@ -1,12 +1,12 @@
-"""Turn what a steward asks of a run, live or not, into requests on record."""
+"""Turn what `forget` asks of a run, live or not, into requests on record."""
 
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mpiunlearn.common.console import say
 from mpiunlearn.common.errors import InputError
@@ -115,9 +115,9 @@ def _of_rows(
     ids: Path | None,
     classes: Sequence[str],
     twins: str | None,
-    signed: Any,
+    signed: Callable[..., Asked],
 ) -> list[Asked]:
-    from mpiunlearn.experiment.events import EventSettings
+    """The requests for records or classes: first those that an earlier command left open, then new ones."""
     from mpiunlearn.store.stored import stored_experiment
 
     staying = _staying(folder, status)
@@ -130,51 +130,66 @@ def _of_rows(
     reached = experiment.within_reach(concerned)
     _refuse_changed_rows(experiment, folder, reached)
     waiting = {request.id for request in status.requests if _is_open(folder, request)}
-    so_far = [Request(*request.key) for request in status.requests if request.cause == EventType.FORGET]
-    what: dict[int, dict[str, Any]]
     if ids:
         unasked, earlier = _records(experiment, folder, ids, client, concerned, reached)
-        unasked, kept = _with_twins(experiment, reached, unasked, so_far, twins)
+        unasked, kept = _with_twins(experiment, reached, unasked, _forgets(status), twins)
         signed = partial(signed, twins_kept=kept)
         what = {owner: {"ids": held} for owner, held in unasked.items()}
         again = [asked for asked in earlier if asked.name in waiting]
         if not what and not again:
             raise InputError(f"--ids: these records have been forgotten already; see {folder.path / 'receipts'}")
     else:
-        known, owner = experiment.description.classes, ALL_CLIENTS if client is None else client
-        unfinished = [(a, a.event["classes"]) for a in on_record(folder) if a.event and a.name in waiting]
-        # A purge that was cut short may have taken the class out of the description already.
-        known = [*known, *sorted({name for _, names in unfinished for name in names} - set(known))]
-        labels = sorted({known[class_index(known, name, "--class")] for name in classes})
-        again = [asked for asked, names in unfinished if asked.client == owner and names == labels]
-        what = {} if again else {owner: {"classes": labels}}
-    events = {
-        owner: EventSettings(
-            round=status.round, action="forget", client=None if owner == ALL_CLIENTS else owner, **named
+        what, again = _classes(experiment, folder, classes, ALL_CLIENTS if client is None else client, waiting)
+    return again + _new_requests(experiment, folder, status, what, reached, signed)
+
+
+def _forgets(status: Status) -> list[Request]:
+    return [Request(*request.key) for request in status.requests if request.cause == EventType.FORGET]
+
+
+def _classes(
+    experiment: "Experiment", folder: RunFolder, classes: Sequence[str], owner: int, waiting: set[str]
+) -> tuple[dict[int, dict[str, list[str]]], list[Asked]]:
+    """By owner, the classes to ask for; or else the open request that names them already."""
+    unfinished = [asked for asked in on_record(folder) if asked.name in waiting]
+    # A purge that was cut short may have taken the class out of the description already.
+    known = experiment.description.classes
+    known = [*known, *sorted({name for asked in unfinished for name in asked.classes} - set(known))]
+    labels = sorted({known[class_index(known, name, "--class")] for name in classes})
+    again = [asked for asked in unfinished if asked.client == owner and asked.classes == labels]
+    return {} if again else {owner: {"classes": labels}}, again
+
+
+def _new_requests(
+    experiment: "Experiment",
+    folder: RunFolder,
+    status: Status,
+    what: dict[int, dict[str, list[str]]],
+    reached: list[int],
+    signed: Callable[..., Asked],
+) -> list[Asked]:
+    """A request for each owner in `what`, with the digests of the rows that the `reached` clients will have left."""
+    from mpiunlearn.experiment.events import EventSettings
+
+    events, after = {}, _forgets(status)
+    for owner, named in what.items():
+        client = None if owner == ALL_CLIENTS else owner
+        events[owner] = EventSettings.model_validate(
+            {"round": status.round, "action": "forget", "client": client} | named
         )
-        for owner, named in what.items()
-    }
-    # Under serials that no request has, since none is taken until all is checked.
-    after = so_far + [
-        Request(EventType.FORGET, owner, experiment.asked(event, -1 - n))
-        for n, (owner, event) in enumerate(events.items())
-    ]
-    if reached == staying and not any(len(experiment.remaining(each, after)["y"]) for each in staying):
+        # Under a serial that no request has, since none is taken until all is checked.
+        after.append(Request(EventType.FORGET, owner, experiment.asked(events[owner], -len(events))))
+    if reached == _staying(folder, status) and not any(len(experiment.remaining(each, after)["y"]) for each in reached):
         raise InputError("no sample would be left to learn from. To forget them all, delete the run's folder")
+    requests = []
     for owner, event in events.items():
         if event.ids and experiment.config.data.group:
             _tell_what_stays_of_groups(experiment, owner, event.ids, after)
-    return again + [
-        signed(
-            cause=EventType.FORGET,
-            client=owner,
-            serial=new_serial(folder),
-            salt=secrets.token_hex(16) if event.ids else "",
-            event=event.model_dump(mode="json"),
-            remains={each: experiment.digest(each, after) for each in reached if owner in (each, ALL_CLIENTS)},
-        )
-        for owner, event in events.items()
-    ]
+        asked = signed(cause=EventType.FORGET, client=owner, serial=new_serial(folder))
+        asked.event, asked.salt = event.model_dump(mode="json"), secrets.token_hex(16) if event.ids else ""
+        asked.remains = {each: experiment.digest(each, after) for each in reached if owner in (each, ALL_CLIENTS)}
+        requests.append(asked)
+    return requests
 
 
 def _with_twins(
@@ -258,7 +273,7 @@ def _records(
     ids = read_ids(file, experiment.config.data.id, experiment.config.data.group)
     named, earlier = defaultdict[int, set[str]](set), []
     for asked in on_record(folder):
-        if asked.event and client in (None, asked.client) and (common := set(ids).intersection(asked.event["ids"])):
+        if client in (None, asked.client) and (common := set(ids).intersection(asked.ids)):
             named[asked.client] |= common
             earlier.append(asked)
     held = {each: experiment.holds(each, ids) if experiment.description.has_ids else [] for each in reached}

@@ -64,7 +64,7 @@ def _advice(folder: RunFolder, status: Status, request: RequestStatus) -> str:
 def _serving_command(folder: RunFolder, request: RequestStatus) -> list[str]:
     """The `forget` that asked for a whole client or for classes. Anything else is served by a resume."""
     asked = next((each for each in on_record(folder) if each.name == request.id), None)
-    classes = asked.event["classes"] if asked and asked.event else []
+    classes = asked.classes if asked else []
     if asked is None or not (asked.cause == EventType.LEAVE or classes):
         return ["mpiunlearn", "run", str(folder.config_file), "--out", str(folder.path)]
     words = ["mpiunlearn", "forget", str(folder.path)]

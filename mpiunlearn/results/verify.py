@@ -18,20 +18,18 @@ from mpiunlearn.learning.device import choose_device, describe_processor, set_up
 from mpiunlearn.methods.rescaling import RESCALE
 from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
-from mpiunlearn.protocol.timeline import Attempt
+from mpiunlearn.protocol.timeline import Attempt, Step
 from mpiunlearn.results import completeness
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.lock import locked
 from mpiunlearn.store.migrations.proofs import release_that_recomputes, trace_digest_in
-from mpiunlearn.store.receipts import BY_CLIENT, predates_input_checks, read_receipts, receipt_file, salt_file, unsalted
+from mpiunlearn.store.receipts import BY_CLIENT, read_receipts, receipt_file, salt_file, unsalted
 from mpiunlearn.store.records import Account, Receipt, Status
 from mpiunlearn.store.requests import ids_digest, read_purged
 from mpiunlearn.store.status import doubts_of, read_status
 from mpiunlearn.store.stored import encoding_in, stored_experiment
-
-UNCHECKED = " The version that served it did not check whether this data had decided the classes or the images' format."
 
 
 @dataclass(frozen=True)
@@ -63,12 +61,8 @@ def _findings(folder: RunFolder, with_data: bool) -> Iterator[Finding]:
         # Where the checkpoint is damaged, that has been said above.
         with suppress(InputError):
             receipt = unsalted(folder, receipt)
-        finding = next((found for other, found in judged if _served_together(status, receipt, other)), None)
-        try:
-            if not _names_what_was_asked(experiment, folder, receipt):
-                finding = Finding(False, f"FAILED: {receipt_file(folder, receipt.id)} names other data.")
-        except InputError as error:
-            finding = Finding(False, f"FAILED: {error}.")
+        finding = _other_data(experiment, folder, receipt)
+        finding = finding or next((found for other, found in judged if _served_together(status, receipt, other)), None)
         if finding is None:
             try:
                 finding = Finding(True, _judge(experiment, folder, receipt, receipts, with_data))
@@ -76,6 +70,16 @@ def _findings(folder: RunFolder, with_data: bool) -> Iterator[Finding]:
                 finding = Finding(False, f"FAILED: {mismatch}.")
             judged.append((receipt, finding))
         yield Finding(finding.holds, f"{receipt.in_words}, {receipt.method}: {finding.text}")
+
+
+def _other_data(experiment: Experiment, folder: RunFolder, receipt: Receipt) -> Finding | None:
+    """The failure of a receipt that is about other data than its request."""
+    try:
+        if _names_what_was_asked(experiment, folder, receipt):
+            return None
+    except InputError as error:
+        return Finding(False, f"FAILED: {error}.")
+    return Finding(False, f"FAILED: {receipt_file(folder, receipt.id)} names other data.")
 
 
 def _names_what_was_asked(experiment: Experiment, folder: RunFolder, receipt: Receipt) -> bool:
@@ -92,7 +96,7 @@ def _names_what_was_asked(experiment: Experiment, folder: RunFolder, receipt: Re
 
 
 def _served_together(status: Status, one: Receipt, other: Receipt) -> bool:
-    """One replay then proves both."""
+    """Whether two receipts claim the same of the same ticks, so that one replay proves both."""
     ticks = {request.id: (request.start_tick, request.end_tick) for request in status.served}
     alike = all(getattr(one, name) == getattr(other, name) for name in ("exact", "not_exact", *BY_CLIENT))
     claimed = (one.start_tick, one.end_tick)
@@ -102,6 +106,7 @@ def _served_together(status: Status, one: Receipt, other: Receipt) -> bool:
 def _judge(
     experiment: Experiment, folder: RunFolder, receipt: Receipt, receipts: list[Receipt], with_data: bool
 ) -> str:
+    """What holds of a receipt, in words. Raises Mismatch if it does not hold."""
     absent = sorted(set(receipt.models) - set(checkpoints.clients_at(folder, receipt.end_tick)))
     gone = bool(absent) or receipt.stripped
     if receipt.salted and not gone:
@@ -122,7 +127,7 @@ def _judge(
         return f"its files and digests are intact. Only mpiunlearn {release}, which served it, can recompute it."
     try:
         proof = _prove(experiment, folder, receipt, stored, with_data)
-        return f"verified. {proof}{UNCHECKED * predates_input_checks(folder, receipt)}"
+        return " ".join(["verified.", proof, *(f"Note: {caveat}." for caveat in receipt.caveats)])
     except InputError:
         if not covered:
             raise
@@ -144,9 +149,31 @@ def _stored_models(folder: RunFolder, receipt: Receipt) -> dict[int, Checkpoint]
 def _prove(
     experiment: Experiment, folder: RunFolder, receipt: Receipt, stored: dict[int, Checkpoint], with_data: bool
 ) -> str:
+    """Recompute an exact request, and say what that has shown."""
     memory = checkpoints.common_memory(folder, receipt.end_tick)
     timeline = experiment.script.timeline(memory.notices, memory.idle)
     step = timeline.at(receipt.start_tick)
+    attempt = _exact_attempt(step, receipt, stored)
+    if attempt.job.proof == "isolation":
+        # Earlier leavers too, since this proof covers theirs once their checkpoints are purged.
+        leavers = {str(r.client) for r in timeline.begun(attempt.start) if r.client not in step.stayers}
+        holders = [client for client, saved in stored.items() if leavers & under("algorithm", saved.arrays).keys()]
+        if holders:
+            raise Mismatch(f"clients {holders} still hold what the leaver shared")
+        return "Weights were never mixed, and no stayer holds what the leaver shared."
+    stayers = {client: stored[client] for client in sorted(step.stayers)}
+    with_data = with_data and not experiment.config.privacy  # noise cannot be drawn again
+    clients = _replay(experiment, replace(memory, tick=attempt.start), attempt, receipt, stayers, with_data)
+    check = _check_last_phase if attempt.job.phases[-1].check else _check_replay
+    proof = check(clients, attempt, receipt, stayers, with_data)
+    for client in clients:
+        if client.state.task.encoding != encoding_in(experiment, stayers[client.id].facts.worker):
+            raise Mismatch(f"client {client.id}'s inputs and outputs do not follow from the stayers' surveys")
+    return proof
+
+
+def _exact_attempt(step: Step, receipt: Receipt, stored: dict[int, Checkpoint]) -> Attempt:
+    """The attempt that begins with this step, if the checkpoints agree that it served the receipt's request exactly."""
     attempt = step.attempt
     if not attempt or attempt.end != receipt.end_tick or receipt.id not in {r.name for r in attempt.job.requests}:
         raise Mismatch("the run's own record has no such request at the receipt's ticks")
@@ -154,31 +181,27 @@ def _prove(
         raise Mismatch(attempt.job.not_exact or "the method is not exact")
     if not step.stayers <= stored.keys():
         raise Mismatch("the receipt does not cover all stayers")
-    accounts = [saved.facts.requests.get(receipt.id, Account()) for saved in stored.values()]
-    if doubts := doubts_of(accounts):
+    doubts = doubts_of([saved.facts.requests.get(receipt.id, Account()) for saved in stored.values()])
+    if doubts:
         raise Mismatch(doubts[0])
-    if attempt.job.proof == "isolation":
-        # Earlier leavers too, since this proof covers theirs once their checkpoints are purged.
-        leavers = {str(r.client) for r in timeline.begun(attempt.start) if r.client not in step.stayers}
-        if holders := [c for c, saved in stored.items() if leavers & under("algorithm", saved.arrays).keys()]:
-            raise Mismatch(f"clients {holders} still hold what the leaver shared")
-        return "Weights were never mixed, and no stayer holds what the leaver shared."
-    stayers = {client: stored[client] for client in sorted(step.stayers)}
-    # Noise cannot be drawn again.
-    with_data, last = with_data and not experiment.config.privacy, attempt.job.phases[-1]
-    clients = _replay(experiment, replace(memory, tick=attempt.start), attempt, receipt, stayers, with_data)
-    checked = _check_last_phase(clients, attempt, receipt, stayers, with_data) if last.check else None
-    for stayer in clients:
-        _compare_traces(stayer, attempt, receipt, with_data)
-    for stayer in clients:
-        if not checked:
-            _compare_models(stayer, receipt)
-        if stayer.state.task.encoding != encoding_in(experiment, stayers[stayer.id].facts.worker):
-            raise Mismatch(f"client {stayer.id}'s inputs and outputs do not follow from the stayers' surveys")
-    summed = any(phase.sum for phase in attempt.job.phases if phase != RESCALE)
-    kind = "sketches" if receipt.sketches else "summed traces" if summed else None
-    source = f"{len(stayers)} {kind}" if kind else "the stayers' data"
-    return checked or f"Recomputed from {source}, the models of all {len(stored)} stayers match bit for bit."
+    return attempt
+
+
+def _check_replay(
+    clients: list[Client], attempt: Attempt, receipt: Receipt, stored: dict[int, Checkpoint], with_data: bool
+) -> str:
+    """Compare what the replay has used and made with the receipt. Traces first, since a wrong one spoils all models."""
+    for client in clients:
+        _compare_traces(client, attempt, receipt, with_data)
+    for client in clients:
+        if client.accounts[receipt.id].model_sha256 != receipt.models[client.id]:
+            raise Mismatch(f"the recomputed model differs from client {client.id}'s{_other_processor(client, receipt)}")
+    source = "the stayers' data"
+    if receipt.sketches:
+        source = f"{len(stored)} sketches"
+    elif any(phase.sum for phase in attempt.job.phases if phase != RESCALE):
+        source = f"{len(stored)} summed traces"
+    return f"Recomputed from {source}, the models of all {len(receipt.models)} stayers match bit for bit."
 
 
 def _replay(
@@ -258,19 +281,14 @@ def _compare_traces(client: Client, attempt: Attempt, receipt: Receipt, with_dat
     number, digest_of = client.id, trace_digest_in(receipt)
     stored = [phase for phase in attempt.job.phases if not phase.offer]
     listed = {phase.sum: receipt.sums.get(number, {}).get(phase.sum) for phase in stored if phase.sum}
-    listed |= {
-        phase.gather: receipt.sketches.get(number) for phase in [p for p in stored if p.gather][-1:] if phase.gather
-    }
+    gathered = [phase.gather for phase in stored if phase.gather]
+    if gathered:
+        listed[gathered[-1]] = receipt.sketches.get(number)
     changed = [name for name, sha in listed.items() if sha != digest_of(client.traces.get(name))]
     if changed and with_data:
         raise Mismatch(f"client {number}'s {changed[0]} does not follow from its data")
     if changed:
         raise Mismatch(f"client {number}'s stored {changed[0]} is not that of the receipt")
-
-
-def _compare_models(client: Client, receipt: Receipt) -> None:
-    if client.accounts[receipt.id].model_sha256 != receipt.models[client.id]:
-        raise Mismatch(f"the recomputed model differs from client {client.id}'s{_other_processor(client, receipt)}")
 
 
 def _other_processor(client: Client, receipt: Receipt) -> str:

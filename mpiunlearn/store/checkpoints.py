@@ -2,7 +2,7 @@
 
 import glob
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -20,7 +20,7 @@ from mpiunlearn.store import hdf5, packs, trace_files
 from mpiunlearn.store.folder import RunFolder, identity, publish
 from mpiunlearn.store.migrations.checkpoints import open_pack
 from mpiunlearn.store.packs import Attributes, Pack
-from mpiunlearn.store.records import CheckpointFacts
+from mpiunlearn.store.records import CheckpointFacts, PendingRequest
 
 MILESTONE = "milestone"
 
@@ -81,6 +81,12 @@ def lacking(folder: RunFolder, tick: int, client: int) -> str:
 
 def clients_at(folder: RunFolder, tick: int) -> list[int]:
     return sorted(client for pack in _packs(folder, tick) for client in pack.attributes)
+
+
+def clients_needed(folder: RunFolder, tick: int | None, pending: Iterable[PendingRequest]) -> set[int]:
+    """Whose data a launch from this tick reads: not that of a client which a pending request lets go unasked."""
+    present = range(folder.manifest.clients) if tick is None else clients_at(folder, tick)
+    return set(present) - {item.client for item in pending if item.needs_nothing}
 
 
 @contextmanager
@@ -218,8 +224,10 @@ def _check_trace(path: Path, digest: str) -> None:
         raise InputError(f"{path.resolve()} has been changed since it was written")
 
 
-def common_memory(folder: RunFolder, tick: int) -> Memory:
-    """What the clients of a checkpoint knew between them, without any traces."""
+def common_memory(folder: RunFolder, tick: int | None) -> Memory:
+    """What the clients of a checkpoint knew between them, without any traces. No tick stands for the start."""
+    if tick is None:
+        return Memory()
     memories = [saved.memory for saved in without_arrays(folder, tick).values()]
     notices = list(Ledger(notice for memory in memories for notice in memory.notices))
     names = {name for memory in memories for name in memory.progress}

@@ -57,7 +57,7 @@ class Manifest(Record, kw_only=True):
 
     @property
     def privacy(self) -> dict[str, Any] | None:
-        return self.config.get("privacy")
+        return self.config["privacy"]
 
     @property
     def timeout(self) -> float:

@@ -14,46 +14,57 @@ from msgspec.structs import replace
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store import checkpoints, metrics, releases
 from mpiunlearn.store.folder import DRAFTS, RunFolder, publish, sync_directory
+from mpiunlearn.store.migrations.receipts import remove_quoted_data
 from mpiunlearn.store.receipts import strip_receipts
 from mpiunlearn.store.records import Purged, RequestStatus, Status
-from mpiunlearn.store.requests import on_record, purging, read_purged, request_file, scripted_for, write_request
+from mpiunlearn.store.requests import on_record, purging, read_purged, scripted_for, write_request
 from mpiunlearn.store.scrubbing import Scrubber
 from mpiunlearn.store.stored import stored_encoding, stored_experiment
 
 
 def purge(folder: RunFolder, status: Status, live: bool) -> Purged:
-    """Returns how far purges have come. All of that is on disk by then."""
-    tick, done = checkpoints.latest_whole(folder) or 0, read_purged(folder)
-    saved = [request for request in status.served if request.ticks[1] <= tick]
-    due = purging(folder, [request.id for request in saved])
-    end = max((request.ticks[1] for request in saved if request.id in due), default=0)
-    if end <= done.everything:
+    """Carry out the purge that is due, if any. Returns how far purges have come; all of that is on disk by then."""
+    done, scrubber = read_purged(folder), _due(folder, status)
+    if scrubber.end <= done.everything:
         return done
-    settled = [request for request in saved if request.ticks[1] <= end]
-    active = {client.id for client in status.active}
-    gone = {r.client for r in settled if r.cause.departs and r.client is not None} - active
-    scrubber = Scrubber(end, settled, gone)
-    # A relaunch writes the manifest again, from what its supervisor read at the start.
+    # Even if nothing else is left to do: a relaunch writes the manifest again, from what its supervisor first read.
     _purge_manifest(folder, status, scrubber)
-    now = Purged(checkpoints=end, everything=done.everything if live else end)
+    now = Purged(checkpoints=scrubber.end, everything=done.everything if live else scrubber.end)
     if now == done:
         return done
     _delete_reports(folder)
-    for earlier in checkpoints.ticks(folder):
-        if earlier < end:
-            _delete(checkpoints.directory(folder, earlier))
-    for client in (entry.id for entry in status.clients if entry.epsilon):
-        own = {r.serial for r in settled if r.cause == EventType.FORGET and r.client in (client, None)}
-        releases.erase(folder, client, None if client in gone else own)
-    strip_receipts(folder, end)
+    for tick in checkpoints.ticks(folder):
+        if tick < scrubber.end:
+            _delete(checkpoints.directory(folder, tick))
+    _purge_releases(folder, status, scrubber)
+    remove_quoted_data(folder)
+    strip_receipts(folder, scrubber.end)
     _purge_requests(folder, scrubber)
     if not live:
         scrubber.scrub(folder)
         metrics.erase(folder, scrubber.keeps_metric)
         _delete_leftovers(folder)
+    # The caller records the purge as done, so no deletion may be lost in a power cut after this.
     for directory, _, _ in os.walk(folder.path):
         sync_directory(Path(directory))
     return now
+
+
+def _due(folder: RunFolder, status: Status) -> Scrubber:
+    """What to purge: all up to the last purging request whose result is in a whole checkpoint."""
+    tick = checkpoints.latest_whole(folder) or 0
+    saved = [request for request in status.served if request.ticks[1] <= tick]
+    due = purging(folder, [request.id for request in saved])
+    end = max((request.ticks[1] for request in saved if request.id in due), default=0)
+    covered = [request for request in saved if request.ticks[1] <= end]
+    leavers = {request.client for request in covered if request.cause.departs and request.client is not None}
+    return Scrubber(end, covered, leavers - {client.id for client in status.active})
+
+
+def _purge_releases(folder: RunFolder, status: Status, scrubber: Scrubber) -> None:
+    for client in (entry.id for entry in status.clients if entry.epsilon):
+        own = {r.serial for r in scrubber.requests if r.cause == EventType.FORGET and r.client in (client, None)}
+        releases.erase(folder, client, None if client in scrubber.gone else own)
 
 
 def _delete(directory: Path) -> None:
@@ -81,7 +92,7 @@ def _delete_leftovers(folder: RunFolder) -> None:
 def _purge_requests(folder: RunFolder, scrubber: Scrubber) -> None:
     """An earlier request's digest of the remaining rows covers those that a later one has erased."""
     for asked in on_record(folder):
-        if asked.event and request_file(folder, asked.name).exists():
+        if asked.event:
             kept = {client: digest for client, digest in asked.remains.items() if client not in scrubber.gone}
             asked.remains = {} if asked.name in scrubber.ends else kept
             write_request(folder, asked)
@@ -92,16 +103,16 @@ def _purge_manifest(folder: RunFolder, status: Status, scrubber: Scrubber) -> No
     manifest = folder.manifest
     # One that is to rejoin cannot read its rows without its part of the description.
     for_good = scrubber.gone - scripted_for(folder, status, EventType.REJOIN)
-    data = _description(folder, scrubber.settled, for_good, tick)
+    data = _description(folder, scrubber.requests, for_good, tick)
     departed = {client: scrubber.departed(client, kept) for client, kept in manifest.departed.items()}
     if (data, departed) != (manifest.data, manifest.departed):
         folder.write_manifest(replace(manifest, data=data, departed=departed))
 
 
-def _description(folder: RunFolder, settled: list[RequestStatus], gone: set[int], tick: int) -> dict:
+def _description(folder: RunFolder, requests: list[RequestStatus], gone: set[int], tick: int) -> dict:
     experiment = stored_experiment(folder, initial_weights=False)
     data = experiment.description_after_purge(stored_encoding(experiment, folder, tick))
-    owners = {request.client for request in settled if request.cause == EventType.FORGET}
+    owners = {request.client for request in requests if request.cause == EventType.FORGET}
     for client in range(experiment.clients):
         if client in gone or owners & {client, None}:
             data = data.without(client)

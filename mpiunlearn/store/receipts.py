@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder, publish, read_json, write_json
-from mpiunlearn.store.migrations.reasons import without_values
-from mpiunlearn.store.records import Account, Receipt, Status
+from mpiunlearn.store.migrations.receipts import upgraded_receipt
+from mpiunlearn.store.records import Account, Receipt, RequestStatus, Status
 from mpiunlearn.store.requests import ids_by_serial, ids_digest, purging
 from mpiunlearn.store.status import Records
 
@@ -35,37 +35,54 @@ def salt_file(folder: RunFolder, receipt: Receipt) -> Path:
 
 
 def write_receipts(folder: RunFolder, status: Status, records: Records) -> None:
+    """Write the receipt of each served request that has none, or one that lacks some stayer's part."""
     if any(client.id not in records for client in status.active):
         return  # a launch is starting, and some have yet to say what they hold
     to_salt = purging(folder, [request.id for request in status.served])
     for request in status.served:
-        rows = ((client, row) for client in request.served_by for row in records[client].requests)
-        accounts = {client: row.own for client, row in rows if row.id == request.id and row.own.finished}
-        if not accounts:
-            continue
-        path = receipt_file(folder, request.id)
-        earlier = _read(path) if path.exists() else None
+        accounts, earlier = _accounts(request, records), _earlier_receipt(folder, request)
         # A printed certificate names the fingerprint of this file, so one that is complete is never written again.
-        if earlier and earlier.end_tick != request.end_tick:
-            earlier = None
-        if earlier and (earlier.salted or earlier.stripped or earlier.models.keys() >= set(request.served_by)):
+        if not accounts or (earlier and _is_complete(earlier, request)):
             continue
-        facts = folder.stamp()
-        for name, key in BY_CLIENT.items():
-            # A stayer that has since left may no longer publish its part.
-            kept = getattr(earlier, name) if earlier else {}
-            facts[name] = kept | {client: value for client, own in accounts.items() if (value := getattr(own, key))}
-        if status.delta:
-            facts["epsilons"] = {client.id: client.epsilon for client in status.clients} | facts["epsilons"]
-            facts |= {"epsilon": max(facts["epsilons"].values()), "delta": status.delta}
-        finished = datetime.fromtimestamp(max(own.finished or 0 for own in accounts.values()), UTC)
-        receipt = Receipt.like(request, served_at=finished.isoformat(timespec="seconds"), **facts)
-        if not receipt.models:
-            receipt.stripped = True  # a branch has inherited the accounts of a purged run
-        elif request.id in to_salt:
+        receipt = _new_receipt(folder, status, request, accounts, earlier)
+        if receipt.models and request.id in to_salt:
             receipt = _salt(folder, receipt)
         if _without_ids(folder, receipt) != earlier:
             write_receipt(folder, receipt)
+
+
+def _accounts(request: RequestStatus, records: Records) -> dict[int, Account]:
+    rows = ((client, row) for client in request.served_by for row in records[client].requests)
+    return {client: row.own for client, row in rows if row.id == request.id and row.own.finished}
+
+
+def _earlier_receipt(folder: RunFolder, request: RequestStatus) -> Receipt | None:
+    """The stored one, unless the request has been served again since."""
+    path = receipt_file(folder, request.id)
+    stored = _read(folder, path) if path.exists() else None
+    return stored if stored and stored.end_tick == request.end_tick else None
+
+
+def _is_complete(receipt: Receipt, request: RequestStatus) -> bool:
+    return receipt.salted or receipt.stripped or receipt.models.keys() >= set(request.served_by)
+
+
+def _new_receipt(
+    folder: RunFolder, status: Status, request: RequestStatus, accounts: dict[int, Account], earlier: Receipt | None
+) -> Receipt:
+    facts = folder.stamp()
+    for name, key in BY_CLIENT.items():
+        # A stayer that has since left may no longer publish its part.
+        kept = getattr(earlier, name) if earlier else {}
+        facts[name] = kept | {client: getattr(own, key) for client, own in accounts.items() if getattr(own, key)}
+    if status.delta:
+        facts["epsilons"] = {client.id: client.epsilon for client in status.clients} | facts["epsilons"]
+        facts |= {"epsilon": max(facts["epsilons"].values()), "delta": status.delta}
+    finished = datetime.fromtimestamp(max(own.finished or 0 for own in accounts.values()), UTC)
+    # There are no hashes if a branch has inherited the accounts of a purged run.
+    return Receipt.like(
+        request, served_at=finished.isoformat(timespec="seconds"), stripped=not facts["models"], **facts
+    )
 
 
 def write_receipt(folder: RunFolder, receipt: Receipt) -> None:
@@ -103,9 +120,8 @@ def unsalted(folder: RunFolder, receipt: Receipt) -> Receipt:
     if not receipt.salted or not salt_file(folder, receipt).exists():
         return receipt
     digests: list[str | None] = []
-    for client in checkpoints.clients_at(folder, receipt.end_tick):
-        facts = checkpoints.read(folder, receipt.end_tick, client, with_arrays=False).facts
-        account = facts.requests.get(receipt.id, Account())
+    for saved in checkpoints.without_arrays(folder, receipt.end_tick).values():
+        account = saved.facts.requests.get(receipt.id, Account())
         digests += [account.sketch_sha256, account.model_sha256, *account.sums_sha256.values()]
     salt = salt_file(folder, receipt).read_bytes()
     plain = {_salted(salt, digest): digest for digest in digests if digest}
@@ -113,29 +129,23 @@ def unsalted(folder: RunFolder, receipt: Receipt) -> Receipt:
 
 
 def strip_receipts(folder: RunFolder, end: int) -> None:
-    """Take the plain hashes out of the receipts from before this tick, and any ids and values out of all."""
+    """Take the plain hashes out of the receipts from before this tick, and any ids out of all."""
     for path in folder.receipts.glob("*.json"):
-        stored = _read(path)
-        receipt = replace(_without_ids(folder, stored), not_exact=without_values(stored.not_exact))
+        stored = _read(folder, path)
+        receipt = _without_ids(folder, stored)
         if receipt.end_tick < end and not receipt.salted:
             receipt = replace(_rehashed(receipt, lambda _: ""), stripped=True)
         if receipt != stored:
             write_receipt(folder, receipt)
 
 
-def predates_input_checks(folder: RunFolder, receipt: Receipt) -> bool:
-    """The first release did not ask whether the forgotten data had decided the model's inputs or classes."""
-    owned = folder.manifest.config["data"]["partition"]["kind"] == "given"
-    return owned and "not_exact" not in read_json(receipt_file(folder, receipt.id))
-
-
-def _read(path: Path) -> Receipt:
-    return Receipt.parse(read_json(path), path)
+def _read(folder: RunFolder, path: Path) -> Receipt:
+    return Receipt.parse(upgraded_receipt(read_json(path), folder), path)
 
 
 def read_receipts(folder: RunFolder) -> list[Receipt]:
     """In the order in which they were served, with their ids filled in."""
-    receipts = [_read(path) for path in sorted(folder.receipts.glob("*.json"))]
+    receipts = [_read(folder, path) for path in sorted(folder.receipts.glob("*.json"))]
     ids = ids_by_serial(folder) if any(receipt.records for receipt in receipts) else {}
     for receipt in receipts:
         if receipt.records and not receipt.ids:
@@ -144,7 +154,7 @@ def read_receipts(folder: RunFolder) -> list[Receipt]:
 
 
 def drop_receipts_after(folder: RunFolder, tick: int) -> None:
-    """A resumed run serves these requests again."""
+    """Delete the receipts of the requests that a run resumed from this tick serves again."""
     for receipt in read_receipts(folder):
         if receipt.end_tick > tick:
             receipt_file(folder, receipt.id).unlink()

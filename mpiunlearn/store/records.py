@@ -1,4 +1,4 @@
-"""The records of a run folder, each defined once. A field that an older run lacks has a default."""
+"""The records of a run folder, each defined once."""
 
 from functools import cache
 from pathlib import Path
@@ -69,6 +69,8 @@ class RequestSubject(Record, kw_only=True):
     """Never stored here, but filled in from the site's list as the record is read."""
     records: int | msgspec.UnsetType = msgspec.UNSET
     """How many `ids` there are."""
+    grouped: bool | msgspec.UnsetType = msgspec.UNSET
+    """Whether an id may stand for many records, as under `data.group`."""
     method: str | None = None
     fallback: bool = False
     exact: bool = False
@@ -76,7 +78,7 @@ class RequestSubject(Record, kw_only=True):
     """Why a method that is meant to be exact was not, this time."""
     oracle: bool = False
     caveats: list[str] = []
-    """What else the request cost the model."""
+    """What a reader should know beside that, such as what else the request cost the model."""
 
     @property
     def in_words(self) -> str:
@@ -84,8 +86,9 @@ class RequestSubject(Record, kw_only=True):
         owner += f" ({self.client_name})" if self.client_name else ""
         if self.classes:
             return f"class {', '.join(map(str, self.classes))} of {owner}"
-        if count := self.records or len(self.ids or ()):
-            return f"{count} record{'s' * (count > 1)} of {owner}"
+        count = self.records or len(self.ids or ())
+        if count:
+            return f"{count} {'id' if self.grouped else 'record'}{'s' * (count > 1)} of {owner}"
         return f"{len(self.samples)} samples of {owner}" if self.samples else owner
 
 
@@ -128,7 +131,7 @@ class RequestStatus(RequestProgress, kw_only=True):
 
 
 class ClientRecord(Record, kw_only=True):
-    """What a client last said of itself. `clock` goes on past `ticks` while it lingers after the last round."""
+    """A client's latest report of its own state. `clock` goes on past `ticks` while it lingers after the last round."""
 
     client: int
     state: str
@@ -267,11 +270,11 @@ class StateFacts(Record, kw_only=True):
     own_weight: float
     applied: list[int]
     """The `forget` requests whose samples the client has dropped."""
-    options: dict[str, dict[str, Any]] = {}
+    options: dict[str, dict[str, Any]]
     """Those of each trace."""
-    rows_sha256: str | None = None
+    rows_sha256: str | None
     """Of the raw rows that remain."""
-    encoding: dict[str, Any] = {}
+    encoding: dict[str, Any]
     """The fields of the encoding in force, where an exact restart may derive them again."""
 
 

@@ -1,4 +1,4 @@
-"""Requests that no script foresaw: what `forget` has asked, and who has died. They are never taken back.
+"""Requests that are no events of the config: what `forget` has asked, and who has died. They are never taken back.
 
 A request's ids are not in its file, but in `excluded/client-N.json`: that site's list of what to leave out.
 """
@@ -27,7 +27,7 @@ from mpiunlearn.store.folder import (
     read_json,
     write_json,
 )
-from mpiunlearn.store.migrations.requests import leave_markers, purges_always
+from mpiunlearn.store.migrations.requests import purges_by_default, stored_requests
 from mpiunlearn.store.records import Purged, Record, Status
 
 # Far enough from the events' serials that a branch can add events of its own.
@@ -39,7 +39,7 @@ def _now() -> str:
 
 
 class Asked(Record, kw_only=True):
-    """`serial` is the incarnation of a client that goes, or the number under which a `forget` has its `event`."""
+    """A request's file. `serial` is the incarnation of a client that goes, or the number of a `forget`."""
 
     cause: EventType
     client: int
@@ -62,6 +62,10 @@ class Asked(Record, kw_only=True):
         return self.event.get("ids", []) if self.event else []
 
     @property
+    def classes(self) -> list[Any]:
+        return self.event["classes"] if self.event else []
+
+    @property
     def key(self) -> Key:
         return self.cause, self.client, self.serial
 
@@ -71,7 +75,7 @@ class Asked(Record, kw_only=True):
 
 
 def put_on_record(folder: RunFolder, asked: Asked) -> None:
-    """Every later launch serves it, unless its checkpoint knows of it already."""
+    """Store a request, if it is new. Every later launch serves it, unless its checkpoint knows of it already."""
     if not request_file(folder, asked.name).exists():
         write_request(folder, asked)
 
@@ -123,7 +127,7 @@ def purging(folder: RunFolder, names: Sequence[str]) -> set[str]:
     """Those of these requests that a purge is to follow."""
     if not names:
         return set()
-    otherwise = folder.manifest.config["unlearning"]["purge"] or purges_always(folder)
+    otherwise = purges_by_default(folder)
     said = {asked.name: asked.purge for asked in on_record(folder) if asked.purge is not None}
     said |= {path.stem: True for path in folder.requests.glob("*.purge")}
     return {name for name in names if said.get(name, otherwise)}
@@ -138,11 +142,7 @@ def read_purged(folder: RunFolder) -> Purged:
 
 def on_record(folder: RunFolder) -> list[Asked]:
     """Each request, with its ids filled in."""
-    found = [
-        Asked(cause=EventType.LEAVE, client=client, serial=incarnation, at="")
-        for client, incarnation in leave_markers(folder)
-    ]
-    found += [Asked.parse(read_json(path), path) for path in folder.requests.glob("*.json")]
+    found = [Asked.parse(document, path) for document, path in stored_requests(folder)]
     list_of = cache(partial(_read_list, folder))
     for asked in found:
         if asked.event:
@@ -153,7 +153,7 @@ def on_record(folder: RunFolder) -> list[Asked]:
 def event_on_record(folder: RunFolder, serial: int) -> dict[str, Any]:
     for asked in on_record(folder):
         if asked.event and asked.serial == serial:
-            if not asked.ids and not asked.event["classes"]:
+            if not asked.ids and not asked.classes:
                 raise InputError(f"{folder.path / 'excluded'} has lost the ids of {asked.name}; restore its files")
             return asked.event
     raise InputError(f"{folder.requests} has lost the file of request {serial}, forget-*-{serial}.json")
@@ -161,7 +161,7 @@ def event_on_record(folder: RunFolder, serial: int) -> dict[str, Any]:
 
 def ids_by_serial(folder: RunFolder) -> dict[int, list[Any]]:
     """The ids of each `forget`, be it an event of the config or on record."""
-    ids = {serial: event.get("ids", []) for serial, event in enumerate(folder.manifest.events)}
+    ids = {serial: event["ids"] for serial, event in enumerate(folder.manifest.events)}
     return ids | {asked.serial: asked.ids for asked in on_record(folder) if asked.event}
 
 
@@ -172,7 +172,7 @@ def ids_digest(folder: RunFolder, name: str, ids: Sequence[int | str]) -> str:
 
 
 def scripted_for(folder: RunFolder, status: Status | None, *actions: EventType) -> set[int]:
-    """The clients for which the config has one of these in store: from the start, or from this status on."""
+    """The clients for which the config has one of these events: at any time, or after this status."""
     manifest = folder.manifest
     since = 0 if status is None else math.inf if status.state == "finished" else status.round
     return {

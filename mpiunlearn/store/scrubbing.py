@@ -4,7 +4,6 @@ import struct
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -14,24 +13,23 @@ from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
 from mpiunlearn.store.folder import RunFolder, publish, read_json, write_json
 from mpiunlearn.store.manifest import Departed
-from mpiunlearn.store.migrations.reasons import without_values
 from mpiunlearn.store.records import MEASURES, Account, RequestStatus
+from mpiunlearn.store.status import read_rank_file
 
 OF_THE_FORGOTTEN = "forget_accuracy"
 # Booked under the tick that they lead up to, whereas an evaluation is of the model at its tick.
 OF_THE_WORK = [b"loss", b"samples_processed", b"bytes_sent"]
 NO_COSTS = {"samples_processed": 0, "bytes_sent": 0}
 NO_FIGURES = dict.fromkeys([*MEASURES, "test_loss"]) | {"samples": 0, "weights_sha256": ""}
-Document = dict[str, Any]
 
 
 class Scrubber:
-    """For a purge of the `settled` requests, the last of which ended at the tick `end`. `gone` are their leavers."""
+    """For a purge of these `requests`, the last of which ended at the tick `end`. `gone` are their leavers."""
 
-    def __init__(self, end: int, settled: list[RequestStatus], gone: set[int]) -> None:
-        self.end, self.settled, self.gone = end, settled, gone
-        self.ends = {request.id: request.ticks[1] for request in settled}
-        self._restart = max((request.start_tick or 0 for request in settled if request.exact), default=0)
+    def __init__(self, end: int, requests: list[RequestStatus], gone: set[int]) -> None:
+        self.end, self.requests, self.gone = end, requests, gone
+        self.ends = {request.id: request.ticks[1] for request in requests}
+        self._restart = max((request.start_tick or 0 for request in requests if request.exact), default=0)
 
     def scrub(self, folder: RunFolder) -> None:
         """No rank may be at work."""
@@ -66,9 +64,6 @@ class Scrubber:
             account.sketch_sha256, account.sums_sha256, account.model_sha256 = None, {}, None
         return account
 
-    def _plain_account(self, client: int, request: str, account: Document) -> Document:
-        return self._account(client, request, msgspec.convert(account, Account)).plain()
-
     def _checkpoint(self, client: int, saved: Checkpoint) -> Checkpoint:
         accounts = {name: self._account(client, name, account) for name, account in saved.facts.requests.items()}
         facts = msgspec.structs.replace(
@@ -83,23 +78,21 @@ class Scrubber:
 
     def _records(self, path: Path) -> None:
         try:
-            document = read_json(path)
+            stored = read_rank_file(path)
         except InputError:
             return path.unlink()  # a host's crash has torn it
-        for record in document.get("clients", [document]):
-            outdated = record["client"] in self.gone or record["tick"] < self.end
-            record |= NO_FIGURES if outdated else {OF_THE_FORGOTTEN: None}
-            for row in record["requests"]:
-                row["own"] = self._plain_account(record["client"], row["id"], row.get("own", {}))
-                _count_ids(row)
-        write_json(path, document)
+        for place, record in enumerate(stored.clients):
+            for row in record.requests:
+                row.own = self._account(record.client, row.id, row.own)
+            outdated = record.client in self.gone or record.tick < self.end
+            changes = NO_FIGURES if outdated else {OF_THE_FORGOTTEN: None}
+            stored.clients[place] = msgspec.structs.replace(record, **changes)
+        write_json(path, stored.plain())
 
     def _start(self, path: Path) -> None:
         document = read_json(path)
         for row in document["requests"]:
             row |= NO_COSTS if row["id"] in self.ends else {}
-            row["not_exact"] = without_values(row["not_exact"])
-            _count_ids(row)
         write_json(path, document)
 
     def _tensorboard(self, path: Path) -> None:
@@ -129,8 +122,3 @@ def _tensorboard_records(content: bytes) -> Iterator[bytes]:
 
 def _without_the_forgotten(figures: dict[str, float]) -> dict[str, float]:
     return {name: value for name, value in figures.items() if name != OF_THE_FORGOTTEN}
-
-
-def _count_ids(row: Document) -> None:
-    if ids := row.pop("ids", None):
-        row["records"] = len(ids)

@@ -4,19 +4,21 @@
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from mpiunlearn.common.errors import Exit, InputError
 from mpiunlearn.protocol.events import EventType
-from mpiunlearn.protocol.plan import ALL_CLIENTS
+from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, identity, read_json
 from mpiunlearn.store.launches import relaunch_reasons
 from mpiunlearn.store.migrations.records import upgraded_records
-from mpiunlearn.store.migrations.requests import notes_purges
 from mpiunlearn.store.preparation import features_so_far
 from mpiunlearn.store.records import (
     COSTS,
@@ -28,7 +30,7 @@ from mpiunlearn.store.records import (
     RequestStatus,
     Status,
 )
-from mpiunlearn.store.requests import ids_by_serial, on_record, purging, read_purged
+from mpiunlearn.store.requests import Asked, ids_by_serial, on_record, purging, read_purged
 
 Records = dict[int, ClientRecord]
 ENDED = ("finished", "stopped")
@@ -70,26 +72,31 @@ def read_records(folder: RunFolder) -> Records:
 
 
 def read_status(folder: RunFolder, records: Records | None = None) -> Status:
-    """A request counts as served only once its purge and its certificate are done, too."""
+    """The run's status. A request counts as served only once its purge and its certificate are done, too."""
     status = status_by_clients(folder, records)
-    if not (served := status.served):
+    served = status.served
+    if not served:
         return status
     purged = read_purged(folder)
+    _note_purges(folder, served, purged.checkpoints)
     done = purged.checkpoints if is_live(folder, status) else purged.everything
-    due = purging(folder, [request.id for request in served]) if notes_purges(folder) else set()
+    due = purging(folder, [request.id for request in served])
     asked = {each.name for each in on_record(folder) if each.purge is not None}
-    proofs = [request for request in served if request.exact and request.ticks[1] >= purged.checkpoints]
+    for request in served:
+        uncertified = request.id in asked and not (folder.receipts / f"{request.id}.html").exists()
+        if uncertified or (request.id in due and request.ticks[1] > done):
+            request.outcome = "pending"
+    return status
+
+
+def _note_purges(folder: RunFolder, served: list[RequestStatus], purged_before: int) -> None:
+    proof = next((request.id for request in served if request.exact and request.ticks[1] >= purged_before), None)
     # A later restart goes back to the initial weights, which may hold an earlier request's data.
     from_an_export = bool(folder.manifest.origin.get("trained_on"))
     for request in served:
-        end = request.ticks[1]
-        request.purged = end <= purged.checkpoints
-        if proofs and end < purged.checkpoints and (request.exact or not from_an_export):
-            request.covered_by = proofs[0].id
-        uncertified = request.id in asked and not (folder.receipts / f"{request.id}.html").exists()
-        if uncertified or (request.id in due and end > done):
-            request.outcome = "pending"
-    return status
+        request.purged = request.ticks[1] <= purged_before
+        if request.ticks[1] < purged_before and (request.exact or not from_an_export):
+            request.covered_by = proof
 
 
 def is_live(folder: RunFolder, status: Status) -> bool:
@@ -98,57 +105,70 @@ def is_live(folder: RunFolder, status: Status) -> bool:
 
 
 def status_by_clients(folder: RunFolder, records: Records | None = None) -> Status:
-    """Here a request counts as served as soon as the clients have done their part."""
+    """The run's status, in which a request counts as served as soon as the clients have done their part."""
     manifest, records = folder.manifest, records or read_records(folder)
-    # The client that got furthest knows most. One that was declared dead never gets to the end.
-    furthest = max(records.values(), key=lambda r: (r.state == "finished" and r.member, r.clock), default=None)
-    absent = dict(furthest.absent) if furthest else {}
-    present = {client: record for client, record in records.items() if client not in absent}
-    error = Control(folder).error()
-    state = "failed" if error else _state(folder, records, present, manifest.clients - len(absent))
-    if state == "finished":
-        absent |= {client: "crashed" for client, record in present.items() if record.state != "finished"}
-    status = Status(format_version=manifest.format_version, state=state, rounds=manifest.rounds, error=error)
-    status.relaunch_reasons = relaunch_reasons(folder)
+    status = Status(format_version=manifest.format_version, state="failed", rounds=manifest.rounds)
+    status.error, status.relaunch_reasons = Control(folder).error(), relaunch_reasons(folder)
     status.relaunches = len(status.relaunch_reasons)
-    start = _start(folder) if len(records) < manifest.clients else status
-    then = {entry.id: entry for entry in start.clients}
-    for client in range(manifest.clients):
-        entry = ClientStatus.like(records.get(client) or then.get(client, Record()), id=client, state="active")
-        entry.state = then[client].state if client in then and not furthest else absent.get(client, "active")
-        status.clients.append(entry)
-    if stated := manifest.privacy:
-        from mpiunlearn.common.privacy import PrivacySettings
-        from mpiunlearn.store import releases
-
-        privacy = PrivacySettings(**stated)
-        for entry in status.clients:
-            entry.epsilon = privacy.spent(releases.count(folder, entry.id))
-        status.epsilon, status.delta = max(entry.epsilon or 0.0 for entry in status.clients), privacy.delta
-    if furthest is None:
-        status.features, status.round, status.requests = features_so_far(folder), start.round, start.requests
+    if records:
+        _fill_from_records(folder, status, records)
     else:
-        slowest = min((r for c, r in present.items() if c not in absent), key=lambda r: r.clock, default=furthest)
-        status.round, status.tick, status.ticks = slowest.round, slowest.tick, furthest.ticks
-        status.phase = "done" if state == "finished" else slowest.phase
-        views = {client: {row.id: row for row in record.requests} for client, record in records.items()}
-        status.requests = [_request(folder, row, views, absent, state) for row in furthest.requests]
-    for request in status.served if state == "failed" else ():
-        if not _is_saved(folder, request, set(request.served_by) - absent.keys()):
-            request.outcome = "pending"
-    if state == "finished":
-        status.requests += _too_late(records, absent.keys() & present.keys())
+        start = _start(folder)
+        status.state = "failed" if status.error else _state(folder, {}, {}, manifest.clients)
+        status.clients = start.clients or [ClientStatus(id=n, state="active") for n in range(manifest.clients)]
+        status.features, status.round, status.requests = features_so_far(folder), start.round, start.requests
+    if status.state == "failed":
+        _reopen_unsaved(folder, status)
     status.requests += _not_begun(folder, status)
-    names = manifest.client_names
+    _add_names_and_ids(folder, status)
+    if manifest.privacy:
+        _add_epsilons(folder, status, manifest.privacy)
+    return status
+
+
+def _fill_from_records(folder: RunFolder, status: Status, records: Records) -> None:
+    # The client that got furthest knows most. One that was declared dead never gets to the end.
+    furthest = max(records.values(), key=lambda record: (record.state == "finished" and record.member, record.clock))
+    absent, clients = dict(furthest.absent), folder.manifest.clients
+    present = {client: record for client, record in records.items() if client not in absent}
+    if not status.error:
+        status.state = _state(folder, records, present, clients - len(absent))
+    finished = status.state == "finished"
+    died = [record for record in present.values() if finished and record.state != "finished"]
+    for record in died:
+        absent[record.client] = "crashed"
+        del present[record.client]
+    at_start = {entry.id: entry for entry in _start(folder).clients} if len(records) < clients else {}
+    for client in range(clients):
+        known = records.get(client) or at_start.get(client, Record())
+        status.clients.append(ClientStatus.like(known, id=client, state=absent.get(client, "active")))
+    slowest = min(present.values(), key=lambda record: record.clock, default=furthest)
+    status.round, status.tick, status.ticks = slowest.round, slowest.tick, furthest.ticks
+    status.phase = "done" if finished else slowest.phase
+    status.requests = [_request(row, records, absent, finished) for row in furthest.requests]
+    status.requests += map(_too_late, died)
+
+
+def _add_names_and_ids(folder: RunFolder, status: Status) -> None:
+    names, ids = folder.manifest.client_names, ids_by_serial(folder) if status.requests else {}
     for entry, name in zip(status.clients, names, strict=False):
         entry.name = name
-    ids = ids_by_serial(folder) if status.requests else {}
     for request in status.requests:
         if request.cause == EventType.FORGET and ids.get(request.serial):
             request.ids, request.records = ids[request.serial], len(ids[request.serial])
+            request.grouped = bool(folder.manifest.config["data"]["group"]) or msgspec.UNSET
         if names and request.client is not None:
             request.client_name = names[request.client]
-    return status
+
+
+def _add_epsilons(folder: RunFolder, status: Status, settings: dict[str, Any]) -> None:
+    from mpiunlearn.common.privacy import PrivacySettings
+    from mpiunlearn.store import releases
+
+    privacy = PrivacySettings(**settings)
+    for entry in status.clients:
+        entry.epsilon = privacy.spent(releases.count(folder, entry.id))
+    status.epsilon, status.delta = max(entry.epsilon or 0.0 for entry in status.clients), privacy.delta
 
 
 def _start(folder: RunFolder) -> Status:
@@ -159,12 +179,15 @@ def _start(folder: RunFolder) -> Status:
         return Status(format_version=FORMAT_VERSION, state="stopped")
 
 
-def _is_saved(folder: RunFolder, request: RequestStatus, stayers: set[int]) -> bool:
-    """If a run failed before any checkpoint held the result, all its stored models still know the data."""
-    from mpiunlearn.store import checkpoints
+def _reopen_unsaved(folder: RunFolder, status: Status) -> None:
+    """A request is pending again if the run failed before any checkpoint held its result."""
+    for request in status.served:
+        from mpiunlearn.store import checkpoints
 
-    since = (tick for tick in checkpoints.ticks(folder) if tick >= request.ticks[1])
-    return any(stayers <= set(checkpoints.clients_at(folder, tick)) for tick in since)
+        stayers = set(request.served_by) & {client.id for client in status.active}
+        since = (tick for tick in checkpoints.ticks(folder) if tick >= request.ticks[1])
+        if not any(stayers <= set(checkpoints.clients_at(folder, tick)) for tick in since):
+            request.outcome = "pending"
 
 
 def _state(folder: RunFolder, records: Records, present: Records, expected: int) -> str:
@@ -190,30 +213,24 @@ def _one_a_process(records: Records) -> Iterable[ClientRecord]:
     return {(record.host, record.pid): record for record in records.values()}.values()
 
 
-def _request(
-    folder: RunFolder,
-    row: ClientRequest,
-    views: dict[int, dict[str, ClientRequest]],
-    absent: dict[int, str],
-    state: str,
-) -> RequestStatus:
-    rows = {client: view.get(row.id) for client, view in views.items()}
-    outcomes = {theirs.outcome if theirs else "pending" for client, theirs in rows.items() if client not in absent}
-    if not outcomes or "unserved" in outcomes or ("pending" in outcomes and state == "finished"):
-        outcome = "unserved"
-    else:
-        outcome = "pending" if "pending" in outcomes else "served"
-    accounts = [theirs.own for theirs in rows.values() if theirs]
-    doubts = [*row.not_exact, *doubts_of(accounts if outcome == "served" else [])]
-    return RequestStatus.like(
-        row,
-        outcome=outcome,
-        served_by=[client for client, theirs in rows.items() if theirs and theirs.outcome == "served"],
-        exact=row.exact and not doubts,
-        not_exact=doubts,
-        caveats=[caveat for account in accounts for caveat in account.caveats],
-        **{name: sum(getattr(account, name) for account in accounts) for name in COSTS},
-    )
+def _request(row: ClientRequest, records: Records, absent: dict[int, str], finished: bool) -> RequestStatus:
+    """One request, from what all clients say of it. `row` is what the furthest says."""
+    rows = {client: each for client, record in records.items() for each in record.requests if each.id == row.id}
+    outcomes = {rows[client].outcome if client in rows else "pending" for client in records.keys() - absent.keys()}
+    outcome, accounts = _outcome(outcomes, finished), [each.own for each in rows.values()]
+    doubts = row.not_exact + (doubts_of(accounts) if outcome == "served" else [])
+    request = RequestStatus.like(row, outcome=outcome, exact=row.exact and not doubts, not_exact=doubts)
+    request.served_by = [client for client, each in rows.items() if each.outcome == "served"]
+    request.caveats = [caveat for account in accounts for caveat in account.caveats]
+    for name in COSTS:
+        setattr(request, name, sum(getattr(account, name) for account in accounts))
+    return request
+
+
+def _outcome(of_clients: set[str], finished: bool) -> str:
+    if not of_clients or "unserved" in of_clients or ("pending" in of_clients and finished):
+        return "unserved"
+    return "pending" if "pending" in of_clients else "served"
 
 
 def doubts_of(accounts: list[Account]) -> list[str]:
@@ -221,36 +238,30 @@ def doubts_of(accounts: list[Account]) -> list[str]:
     return list(dict.fromkeys(why for account in accounts for why in account.not_exact))
 
 
-def _too_late(records: Records, died: set[int]) -> list[RequestStatus]:
-    """A death after the client's last round had nobody left to act on it."""
-    incarnations = {client: records[client].incarnation for client in sorted(died)}
-    return [
-        RequestStatus(
-            id=f"crash-{c}-{incarnation}",
-            client=c,
-            cause=EventType.CRASH,
-            serial=incarnation,
-            scripted=False,
-            outcome="unserved",
-        )
-        for c, incarnation in incarnations.items()
-    ]
+def _too_late(record: ClientRecord) -> RequestStatus:
+    """A death after the client's last round, which nobody was left to act on."""
+    client, serial = record.client, record.incarnation
+    name = Request(EventType.CRASH, client, serial).name
+    return RequestStatus(
+        id=name, client=client, cause=EventType.CRASH, serial=serial, scripted=False, outcome="unserved"
+    )
 
 
-def _not_begun(folder: RunFolder, status: Status) -> Iterator[RequestStatus]:
-    """What is on record, and no client has taken up. A departure covers all that its client had asked."""
-    known = {request.id for request in status.requests}
+def _not_begun(folder: RunFolder, status: Status) -> list[RequestStatus]:
+    """What is on record, and no client has taken up."""
+    known, found = {request.id for request in status.requests}, []
+    outcome = "unserved" if status.state == "finished" else "pending"
     for asked in on_record(folder):
-        client = None if asked.client == ALL_CLIENTS else status.clients[asked.client]
-        gone = client and (
-            client.state != "active" or (asked.cause == EventType.LEAVE and (client.incarnation or 0) > asked.serial)
-        )
-        if asked.name not in known and not gone:
-            what = {"classes": asked.event["classes"]} if asked.event and asked.event["classes"] else {}
-            outcome = "unserved" if status.state == "finished" else "pending"
-            yield RequestStatus.like(
-                asked, id=asked.name, client=client and client.id, scripted=False, outcome=outcome, **what
-            )
+        client = None if asked.client == ALL_CLIENTS else asked.client
+        if asked.name not in known and (client is None or not _has_gone(status.clients[client], asked)):
+            found.append(RequestStatus.like(asked, id=asked.name, client=client, scripted=False, outcome=outcome))
+            found[-1].classes = asked.classes or msgspec.UNSET
+    return found
+
+
+def _has_gone(client: ClientStatus, asked: Asked) -> bool:
+    """A departure covers all that its client had asked, even if it has come back since."""
+    return client.state != "active" or (asked.cause == EventType.LEAVE and (client.incarnation or 0) > asked.serial)
 
 
 def exit_code(status: Status) -> Exit:

@@ -12,7 +12,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.preprocessing.description import Description
 from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.data.settings import PLACEHOLDER
-from mpiunlearn.experiment.config import load_config, path_keys
+from mpiunlearn.experiment.config import Config, load_config, path_keys
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.device import CPU
 from mpiunlearn.learning.executors.plain import Executor
@@ -29,18 +29,19 @@ def stored_experiment(folder: RunFolder, initial_weights: bool = True) -> Experi
     """Reading results needs no file of initial weights, which may be gone, unless it holds a frozen body."""
     manifest = folder.manifest
     document = overridden(manifest.config, _moved_inputs(folder))
-    needed = initial_weights or document["model"].get("trainable", "all") != "all"
+    needed = initial_weights or document["model"]["trainable"] != "all"
     config = load_config(document, None if needed else {"model.weights": None})
-    experiment = Experiment(config, stored_graph(folder), Description(**manifest.data))
+    graph = nx.empty_graph(manifest.clients)
+    graph.add_edges_from(manifest.edges)
+    return experiment_after(folder, config, graph)
+
+
+def experiment_after(folder: RunFolder, config: Config, graph: nx.Graph | None = None) -> Experiment:
+    """An experiment that takes the data's description and the requests on record from a stored run."""
+    experiment = Experiment(config, graph, Description(**folder.manifest.data))
     experiment.look_up = partial(event_on_record, folder)
-    experiment.recorded_origin = manifest.origin
+    experiment.recorded_origin = folder.manifest.origin
     return experiment
-
-
-def stored_graph(folder: RunFolder) -> nx.Graph:
-    graph = nx.empty_graph(folder.manifest.clients)
-    graph.add_edges_from(folder.manifest.edges)
-    return graph
 
 
 def stored_encoding(experiment: Experiment, folder: RunFolder, tick: int) -> Encoding:
@@ -63,6 +64,7 @@ def _moved_inputs(folder: RunFolder) -> dict[str, str]:
 
 
 def last_tick(folder: RunFolder) -> int:
+    """That of the newest whole checkpoint, which must not be from before a request that has been served."""
     tick = checkpoints.latest_whole(folder)
     if tick is None:
         raise InputError(f"{folder.path} has no whole checkpoint yet")

@@ -12,28 +12,28 @@ import msgspec
 import yaml
 
 from mpiunlearn.common.errors import InputError, RunError
-from mpiunlearn.data.preprocessing.description import Description
 from mpiunlearn.data.preprocessing.survey import Survey
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.experiment.pinning import pinned
 from mpiunlearn.experiment.provenance import initial_origin
-from mpiunlearn.launch.opening.branch import branch_point, inherit, refuse_returns, refuse_unknown_ids
+from mpiunlearn.launch.opening.branch import checked_branch_point, inherit
 from mpiunlearn.launch.opening.pending import pending_requests, record_deaths
 from mpiunlearn.launch.opening.resume import edges_of, refuse_changed_data, refuse_differences
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.membership import Memory
-from mpiunlearn.store import checkpoints, metrics, releases
+from mpiunlearn.store import checkpoints, metrics
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.damage import resume_point
-from mpiunlearn.store.folder import DRAFTS, FORMAT_VERSION, Parent, RunFolder, publish, write_json
+from mpiunlearn.store.folder import DRAFTS, FORMAT_VERSION, RunFolder, publish, write_json
 from mpiunlearn.store.lock import locked
 from mpiunlearn.store.manifest import BranchPoint, Departed, Manifest
+from mpiunlearn.store.migrations.resuming import as_the_run_read_it
 from mpiunlearn.store.receipts import drop_receipts_after, read_receipts
 from mpiunlearn.store.records import MEASURES, ClientStatus, PendingRequest, RequestStatus, Status
 from mpiunlearn.store.requests import event_on_record, on_record, purging, read_purged
 from mpiunlearn.store.status import read_records, read_status, status_by_clients
-from mpiunlearn.store.stored import stored_graph
+from mpiunlearn.store.stored import experiment_after
 
 PACKAGES = ("mpiunlearn", "torch", "numpy", "h5py")
 
@@ -49,16 +49,10 @@ def experiment_for(
     Otherwise `survey`, if given, asks the sites what they hold.
     """
     earlier = next((run for run in (folder, parent) if run and run.manifest_file.exists()), None)
-    config = pinned(config, earlier.manifest.config if earlier else None)
     if not earlier:
+        config = pinned(config, None)
         return Experiment(config, surveys=survey(config) if survey and config.data.sites else None)
-    # Whether FedAvg goes through a hub was decided when the run began.
-    same_fedavg = config.mixing == earlier.manifest.config["mixing"] == "fedavg"
-    experiment = Experiment(
-        config, stored_graph(earlier) if same_fedavg else None, description=Description(**earlier.manifest.data)
-    )
-    experiment.look_up = partial(event_on_record, earlier)
-    experiment.recorded_origin = earlier.manifest.origin
+    experiment = experiment_after(earlier, pinned(as_the_run_read_it(config, earlier), earlier.manifest.config))
     refuse_differences(experiment, earlier, "--out" if earlier is folder else "--from")
     return experiment
 
@@ -92,12 +86,7 @@ def _open(
     elif folder.path.exists() and not (Control(folder).was_claimed() or _is_empty(folder)):
         raise InputError(f"--out: {folder.path} exists and is not a run folder; name a new or empty one")
     if parent and tick is None:
-        refuse_differences(experiment, parent, "--from")
-        source, tick = parent, branch_point(experiment, parent)
-        refuse_changed_data(experiment, parent, tick, "--from")
-        refuse_unknown_ids(experiment, parent)
-        if not (isinstance(parent, Parent) and parent.allows_return):
-            refuse_returns(experiment, parent, tick)
+        source, tick = parent, checked_branch_point(experiment, parent)
     try:
         Control(folder).claim(supervises)
     except (OSError, RunError) as error:
@@ -168,26 +157,20 @@ def _lay_out(
     only_serves: bool,
     damage: list[str],
 ) -> None:
-    """Safe to repeat after a kill at any point: nothing that the resume tick needs is removed."""
+    """Get the folder ready for a launch from this tick of `source`, which is the folder itself, its parent or None.
+
+    Safe to repeat after a kill at any point: nothing that the tick needs is removed, and the manifest comes last.
+    """
     parent = folder.manifest.parent if source is folder else None
     if source and source is not folder and tick is not None:
         parent = BranchPoint(path=str(source.path), tick=tick)
         inherit(source, folder, tick)
-        releases.inherit(source, folder)
     experiment.look_up = partial(event_on_record, folder)
     pending = pending_requests(experiment, folder, tick)
+    # These two read the clients' records, which the rewind deletes.
     write_json(folder.start_file, _status_at(experiment, source, tick).plain())
     departed = _departed(source, tick, pending) if source and tick is not None else {}
-    for later in checkpoints.ticks(folder):
-        if tick is None or later > tick:
-            shutil.rmtree(checkpoints.directory(folder, later))
-    metrics.set_damaged_aside(folder)
-    metrics.rewind(source or folder, folder, -1 if tick is None else tick)
-    for stale in (*folder.path.rglob(DRAFTS), folder.audit_file, *folder.clients.glob("*.json")):
-        stale.unlink(missing_ok=True)
-    drop_receipts_after(folder, tick or 0)
-    if read_purged(folder).checkpoints > (tick or 0):
-        folder.purged_file.unlink()  # the requests are served again, and so is their purge
+    _rewind(folder, source or folder, tick)
     config = experiment.config.plain()
     manifest = Manifest(
         format_version=FORMAT_VERSION,
@@ -211,21 +194,36 @@ def _lay_out(
     folder.write_manifest(manifest)
 
 
+def _rewind(folder: RunFolder, source: RunFolder, tick: int | None) -> None:
+    """Leave in the folder only what had been written by this tick."""
+    for later in checkpoints.ticks(folder):
+        if tick is None or later > tick:
+            shutil.rmtree(checkpoints.directory(folder, later))
+    metrics.set_damaged_aside(folder)
+    metrics.rewind(source, folder, -1 if tick is None else tick)
+    for stale in (*folder.path.rglob(DRAFTS), folder.audit_file, *folder.clients.glob("*.json")):
+        stale.unlink(missing_ok=True)
+    drop_receipts_after(folder, tick or 0)
+    if read_purged(folder).checkpoints > (tick or 0):
+        folder.purged_file.unlink()  # the requests are served again, and so is their purge
+
+
 def _status_at(experiment: Experiment, source: RunFolder | None, tick: int | None) -> Status:
     """Who is there at this checkpoint, and what has been served by then."""
-    memory = checkpoints.common_memory(source, tick) if source and tick is not None else Memory()
+    memory = checkpoints.common_memory(source, tick) if source else Memory()
     timeline, now = experiment.script.timeline(memory.notices, memory.idle), memory.tick
     status = Status(format_version=FORMAT_VERSION, state="stopped", round=timeline.at(now).round)
     present, to_come = timeline.holders(now), experiment.script.latecomers - timeline.joined(now)
     known = {notice.key for notice in memory.notices}
     for client in range(experiment.clients):
         incarnation = timeline.incarnation(client, now)
-        away = (
-            "crashed" if (EventType.CRASH, client, incarnation) in known else "absent" if client in to_come else "left"
-        )
-        status.clients.append(
-            ClientStatus(id=client, state="active" if client in present else away, incarnation=incarnation)
-        )
+        if client in present:
+            state = "active"
+        elif (EventType.CRASH, client, incarnation) in known:
+            state = "crashed"
+        else:
+            state = "absent" if client in to_come else "left"
+        status.clients.append(ClientStatus(id=client, state=state, incarnation=incarnation))
     for request in status_by_clients(source).requests if source and now else ():
         if request.first_tick is not None and request.first_tick < now:
             outcome = request.outcome if request.ticks[1] <= now else "pending"
@@ -235,8 +233,7 @@ def _status_at(experiment: Experiment, source: RunFolder | None, tick: int | Non
 
 def _departed(source: RunFolder, tick: int, pending: list[PendingRequest]) -> dict[int, Departed]:
     """Clients that have left have no checkpoint, so their last figures are handed on here."""
-    departed, present = dict(source.manifest.departed), set(checkpoints.clients_at(source, tick))
-    present -= {item.client for item in pending if item.needs_nothing}
+    departed, present = dict(source.manifest.departed), checkpoints.clients_needed(source, tick, pending)
     for client, record in read_records(source).items():
         if client not in present:
             costs = {row.id: row.own for row in record.requests if row.first_tick is not None and row.first_tick < tick}

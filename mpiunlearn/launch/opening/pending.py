@@ -1,6 +1,6 @@
 """What a launch adds to its checkpoint's ledger: the requests on record that the checkpoint does not know of.
 
-All clients start with the same pending, so they serve it at once, and nothing needs to flood.
+All clients start with the same pending requests, so they serve them at once, and nothing needs to flood.
 """
 
 import msgspec
@@ -9,7 +9,6 @@ from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.launch.supervision.lost_sites import without_files
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import NO_TRACE
-from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.protocol.plan import ALL_CLIENTS
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.control import Control
@@ -46,7 +45,7 @@ def _record_lost_leavers(folder: RunFolder, leaves: list[Asked]) -> None:
     if not lost:
         return
     tick, _ = resume_point(folder)
-    needed = _needed(folder, tick, pending_requests(experiment, folder, tick))
+    needed = checkpoints.clients_needed(folder, tick, pending_requests(experiment, folder, tick))
     for asked in leaves:
         if asked.client in needed & lost:
             put_on_record(folder, msgspec.structs.replace(asked, cause=EventType.CRASH))
@@ -54,18 +53,14 @@ def _record_lost_leavers(folder: RunFolder, leaves: list[Asked]) -> None:
 
 def needed_at_start(folder: RunFolder) -> set[int]:
     """The clients whose data the present launch reads when it starts."""
-    return _needed(folder, folder.manifest.resume_tick, folder.manifest.pending)
-
-
-def _needed(folder: RunFolder, tick: int | None, pending: list[PendingRequest]) -> set[int]:
-    present = range(folder.manifest.clients) if tick is None else checkpoints.clients_at(folder, tick)
-    return set(present) - {item.client for item in pending if item.needs_nothing}
+    return checkpoints.clients_needed(folder, folder.manifest.resume_tick, folder.manifest.pending)
 
 
 def pending_requests(experiment: Experiment, folder: RunFolder, tick: int | None) -> list[PendingRequest]:
-    if not (requests := on_record(folder)):
+    requests = on_record(folder)
+    if not requests:
         return []
-    memory = Memory() if tick is None else checkpoints.common_memory(folder, tick)
+    memory = checkpoints.common_memory(folder, tick)
     timeline = experiment.script.timeline(memory.notices, memory.idle)
     known, present = {notice.key for notice in memory.notices}, timeline.holders(memory.tick)
     method = experiment.policy.method
@@ -89,8 +84,8 @@ def pending_requests(experiment: Experiment, folder: RunFolder, tick: int | None
 def _newest_cache(folder: RunFolder, tick: int | None, client: int, incarnation: int) -> tuple[int, int | None]:
     """When the newest copy of a client's traces was taken, and whose checkpoint holds it."""
     copies: list[tuple[int, int | None]] = []
-    for holder in [] if tick is None else checkpoints.clients_at(folder, tick):
-        cached = checkpoints.read(folder, tick or 0, holder, with_arrays=False).memory.cache.get(client)
+    for holder, saved in () if tick is None else checkpoints.without_arrays(folder, tick).items():
+        cached = saved.memory.cache.get(client)
         if cached and cached.incarnation == incarnation:
             copies.append((cached.stamp, holder))
     return max(copies, default=(NO_TRACE, None))

@@ -37,7 +37,7 @@ def arrivals_agree(experiment: Experiment, stored: Experiment, memory: Memory) -
 def check_resumed_rejoins(experiment: Experiment, stored: Experiment, folder: RunFolder) -> None:
     """Refuse to resume with changed `rejoin` events, unless each is yet to come and follows a crash."""
     tick, status = resume_point(folder)[0], read_status(folder)
-    memory = Memory() if tick is None else checkpoints.common_memory(folder, tick)
+    memory = checkpoints.common_memory(folder, tick)
     # The launch will serve first those deaths that are newer than the checkpoint.
     deaths = {r.key for r in status.requests if r.cause == EventType.CRASH and not r.scripted and r.round is not None}
     deaths |= {asked.key for asked in on_record(folder) if asked.cause == EventType.CRASH}

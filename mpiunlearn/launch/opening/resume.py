@@ -12,7 +12,9 @@ from mpiunlearn.launch.opening.pending import pending_requests
 from mpiunlearn.launch.opening.rejoin import check_resumed_rejoins, differ_only_in_rejoins
 from mpiunlearn.launch.supervision.lost_sites import missing_files, without_files
 from mpiunlearn.store import checkpoints
+from mpiunlearn.store.checkpoints import clients_needed
 from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.migrations.resuming import counts_differ
 from mpiunlearn.store.requests import on_record
 from mpiunlearn.store.stored import stored_experiment
 
@@ -55,7 +57,8 @@ def refuse_differences(experiment: Experiment, other: RunFolder, flag: str) -> N
     stored = stored_experiment(other)
     may_change = (*MAY_CHANGE, "events") if differ_only_in_rejoins(experiment, stored) else MAY_CHANGE
     changed = (key for key in _differing_keys(stored.config, experiment.config) if not key.startswith(may_change))
-    if key := branching_key(stored.config, experiment) if flag == "--from" else next(changed, None):
+    key = branching_key(stored.config, experiment) if flag == "--from" else next(changed, None)
+    if key:
         old, new = (flattened(each.config.plain()).get(key) for each in (stored, experiment))
         raise InputError(f"{flag}: {other.path} holds a run with {key} = {old!r:.200}, not {new!r:.200}; {ANEW[flag]}")
     if edges_of(stored) != edges_of(experiment):
@@ -69,9 +72,7 @@ def refuse_differences(experiment: Experiment, other: RunFolder, flag: str) -> N
 def refuse_changed_data(experiment: Experiment, other: RunFolder, tick: int | None, flag: str) -> None:
     """What has been forgotten may be gone. A site that only its rank may open is checked there."""
     config = experiment.config
-    pending = pending_requests(experiment, other, tick)
-    present = set(range(experiment.clients) if tick is None else checkpoints.clients_at(other, tick))
-    present -= {item.client for item in pending if item.needs_nothing}
+    present = clients_needed(other, tick, pending_requests(experiment, other, tick))
     try:
         if config.transport == "memory" and (lost := without_files(experiment, present)):
             raise InputError(missing_files(experiment, other, lost))
@@ -84,7 +85,11 @@ def refuse_changed_data(experiment: Experiment, other: RunFolder, tick: int | No
 
 
 def check_rows(experiment: Experiment, folder: RunFolder, tick: int | None, client: int) -> None:
-    holding = ClientRows(experiment, client, partial(on_record, folder))
-    if tick is not None:
-        holding.load(checkpoints.read(folder, tick, client, with_arrays=False).facts.worker)
-    holding.check()
+    """Raise InputError if a client's file does not hold the rows that it had at this tick."""
+    rows = ClientRows(experiment, client, partial(on_record, folder))
+    facts = None if tick is None else checkpoints.read(folder, tick, client, with_arrays=False).facts.worker
+    if facts:
+        rows.load(facts)
+    if counts_differ(experiment, folder, client, facts):
+        raise rows.changed()
+    rows.check()

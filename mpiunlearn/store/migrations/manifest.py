@@ -5,14 +5,38 @@ from pathlib import Path
 from typing import Any
 
 DROPPED = ("digest", "fitted", "whites", "supports", "public", "voted", "owned")
+QUOTES_A_VALUE = "only because of data that is forgotten"
 SHAPED_THE_MODEL = "the forgotten data had a part in which inputs or outputs the model has"
 
 
 def upgrade(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The manifest with today's description of the data."""
+    """The manifest as this release would have written it, but for its `format_version`."""
     if manifest["format_version"] >= 3:
         return manifest
-    old, config = manifest["data"], manifest["config"]
+    config = _upgraded_config(manifest["config"])
+    changes = {"config": config, "data": _upgraded_data(manifest, config, folder), "pending": manifest.get("news", [])}
+    if config["mixing"] == "fedavg" and manifest["clients"] > 64 and config["unlearning"]["method"] != "hdus":
+        # So many no longer talk all to all, but to a hub.
+        changes["edges"] = [[0, client] for client in range(1, manifest["clients"])]
+    return {"path": str(folder)} | manifest | changes
+
+
+def _upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
+    """With the keys that are read before the config is validated."""
+    sections = {
+        "privacy": config.get("privacy"),
+        "data": {"sites": None, "group": None} | config["data"],
+        "model": {"pretrained": None, "trainable": "all", "winograd": False} | upgraded_model(config["model"]),
+        "train": {"schedule": "constant", "schedule_rounds": None, "together": None} | config["train"],
+        "events": [{"ids": []} | event for event in config["events"]],
+        # `unlearn` was the default, so it is no sign that anybody asked for it. A resume takes the user's own config.
+        "failures": config["failures"] | {"on_crash": "restart"},
+    }
+    return config | sections
+
+
+def _upgraded_data(manifest: dict[str, Any], config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    old = manifest["data"]
     owned = bool(config["data"].get("sites")) or config["data"]["partition"]["kind"] == "given"
     data = {key: value for key, value in old.items() if key not in DROPPED}
     data["client_names"] = old.get("client_names", [])
@@ -24,13 +48,7 @@ def upgrade(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
     data["public_classes"] = old["public"]["classes"] if old.get("public") else [] if owned else old["classes"]
     data["from_clients"] = _from_clients(old, data["public_classes"], owned) if not config.get("privacy") else []
     data["served_as_encoded"] = _served(folder)
-    # `unlearn` was the default, and so is no sign that anybody asked for it. A resume takes the user's own config.
-    config = config | {
-        "failures": config["failures"] | {"on_crash": "restart"},
-        "model": upgraded_model(config["model"]),
-    }
-    renamed = {"pending": manifest.get("news", []), "path": manifest.get("path", str(folder))}
-    return manifest | renamed | {"data": data, "config": config}
+    return data
 
 
 def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
@@ -60,6 +78,6 @@ def _served(folder: Path) -> dict[str, list[str]]:
             served |= {row["id"]: [] for row in begun if row.get("start_tick") is not None}
     for path in (folder / "receipts").glob("*.json"):
         receipt = json.loads(path.read_bytes())
-        shaped = any("only because of data that is forgotten" in why for why in receipt.get("not_exact", ()))
+        shaped = any(QUOTES_A_VALUE in why for why in receipt.get("not_exact", ()))
         served[receipt["id"]] = [SHAPED_THE_MODEL] if shaped else []
     return served

@@ -1,0 +1,33 @@
+"""The receipts of formats 1 and 2, and the reasons that they gave for a request that was not exact."""
+
+from typing import Any
+
+from mpiunlearn.store.folder import RunFolder, read_json, write_json
+from mpiunlearn.store.migrations.records import upgraded_request, without_values
+
+SCALING_SUMS = {"survey", "moments"}
+"""The names, today and in format 2, of the sum from which a request derives the inputs' scaling again."""
+UNCHECKED = (
+    "the version that served it did not check whether this data had decided the list of classes, the size of images"
+    " or the range of their pixels, and it is exact only if the data had not"
+)
+
+
+def upgraded_receipt(receipt: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+    owned = folder.manifest.config["data"]["partition"]["kind"] == "given"
+    if owned and receipt["exact"] and "not_exact" not in receipt:
+        return receipt | {"caveats": [UNCHECKED]}
+    return receipt
+
+
+def remove_quoted_data(folder: RunFolder) -> None:
+    """For a purge: those releases copied ids, and the levels and classes that only the erased data had, into files."""
+    for path in folder.receipts.glob("*.json"):
+        stored = read_json(path)
+        if without_values(stored) != stored:
+            write_json(path, without_values(stored), indent=1)
+    if folder.start_file.exists():
+        stored = read_json(folder.start_file)
+        requests = [upgraded_request(request) for request in stored["requests"]]
+        if requests != stored["requests"]:
+            write_json(folder.start_file, stored | {"requests": requests})
