@@ -259,3 +259,5 @@ def test_forget_says_when_a_persons_other_records_stay(clinics):
     assert "north keeps 1 other record of the same patient. To erase those too, give the ids north-p0" in said
     assert "keeps" not in forget(run, "--ids", ids_file(run, "north-001", "north-p1"))
     assert sorted(run.receipts[1]["ids"]) == ["north-001", "north-p1"]
+    assert "2 ids of client 0 (north)" in command("verify", run.path).output
+    assert "All records of north under these ids" in (run.path / "receipts/forget-0-1001.html").read_text()
