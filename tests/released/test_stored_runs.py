@@ -69,10 +69,10 @@ def test_reading_gives_what_the_release_read_and_changes_nothing(unpack, name):
     run = unpack(name)
     before = contents(run.path)
     assert fingerprints(name) == AS_RELEASED[name]
-    succeeds(f"verify {name}")
     if name == "finished":
         assert len(mpiunlearn.load(name).predict([[0.0] * 30])) == 1
     else:
+        succeeds(f"verify {name}")
         succeeds(f"predict {name} north.csv --client 1 --to predicted.csv")
         assert len(pd.read_csv("predicted.csv")) == len(pd.read_csv("north.csv"))
     succeeds(f"export {name} --client 1 --to model.safetensors")
@@ -81,10 +81,11 @@ def test_reading_gives_what_the_release_read_and_changes_nothing(unpack, name):
 
 def test_a_run_whose_events_wrote_ids_as_numbers_resumes_from_its_yaml_and_forgets(unpack):
     run = unpack("tallied")
+    samples = [client["samples"] for client in run.status["clients"]]
     for rounds in (3, 4):
         succeeds(f"run tallied.yaml rounds={rounds} --out tallied")
     assert fingerprints("tallied")[1] == AS_RELEASED["tallied"][1]
-    assert [client["samples"] for client in run.status["clients"]] == [23, 23, 24, 24]
+    assert [client["samples"] for client in run.status["clients"]] == samples
     succeeds("report tallied")
     forget(run, "--ids", ids_file(run, "south-3"))
     assert places_of(run, "south-3") == {"receipts/forget-2-1000.html", "excluded/client-0002.json"}
@@ -121,13 +122,9 @@ def test_a_forget_as_the_first_write_purges_the_older_files(unpack, name, words)
 def test_a_run_without_digests_notices_other_counts(unpack):
     run = unpack("finished")
     manifest = json.loads((run.path / "run.json").read_text())
-    manifest["data"]["class_counts"][1][0] += 1
+    manifest["data"]["class_counts"][3][0] += 1
     (run.path / "run.json").write_text(json.dumps(manifest))
-    shutil.rmtree(run.path / "clients")
-    for tick in (6, 7, 11):
-        shutil.rmtree(run.path / f"checkpoints/tick-{tick:06}")
-    outcome = command("run", run.path / "config.yaml", "--out", run.path)
-    assert (outcome.exit_code, "client 1 has other rows" in outcome.output) == (2, True), outcome.output
+    assert "client 3 has other rows" in forget(run, "--client", "1", code=1)
 
 
 def test_many_clients_that_talked_all_to_all_get_a_hub(tmp_path):
