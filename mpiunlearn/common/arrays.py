@@ -58,7 +58,7 @@ class Snapshots:
         self._bytes, self._array, self._digest = b"", np.zeros(0), ""
 
     def copy_of(self, vector: np.ndarray) -> np.ndarray:
-        """It cannot be written to."""
+        """A read-only copy, which is the last one again if the vector has not changed."""
         # Unlike numpy's comparison, this one stops at the first difference, and tells -0 from 0.
         if vector.nbytes != len(self._bytes) or not self._bytes.startswith(vector.data):
             self._bytes, self._digest = vector.tobytes(), ""

@@ -72,7 +72,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def parse(text: str | bytes, where: str, key: str = "") -> Any:
-    """`key` is the dotted place in a config of what the text holds, if that is not a whole file."""
+    """The value of some YAML. `key` is its dotted place in a config, if it is not a whole file."""
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -85,19 +85,25 @@ def parse(text: str | bytes, where: str, key: str = "") -> Any:
     except RecursionError as error:
         raise InputError(f"{where}: nested more than {DEEPEST} deep") from error
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        near = min((mark.line for mark in (error.context_mark, error.problem_mark) if mark), default=0)
-        lines = (text if isinstance(text, str) else text.decode(errors="replace")).splitlines()
-        for number in range(
-            max(0, near - 1), min(len(lines), error.problem_mark.line + 1 if error.problem_mark else 0)
-        ):
-            _refuse_odd_space(re.search(ODD_SPACE, lines[number].partition("#")[0]), where, number)
-        mend = "; indent with spaces, not tabs" if r"'\t'" in str(error.problem) else ""
-        raise InputError(f"{where}{line}: not valid YAML: {error.problem}{mend}") from error
+        raise _syntax_error(error, text, where) from error
     except InputError:
         raise
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{where}: not valid YAML in UTF-8: {str(error).splitlines()[0]}") from error
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str | bytes, where: str) -> InputError:
+    """The error in a user's words. An odd space in the lines before it is the likelier cause, and is raised first."""
+    place = where
+    if error.problem_mark:
+        lines = (text if isinstance(text, str) else text.decode(errors="replace")).splitlines()
+        last = error.problem_mark.line
+        first = max(0, min(last, (error.context_mark or error.problem_mark).line) - 1)
+        for number, line in enumerate(lines[first : last + 1], first):
+            _refuse_odd_space(re.search(ODD_SPACE, line.partition("#")[0]), where, number)
+        place += f", line {last + 1}"
+    mend = "; indent with spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+    return InputError(f"{place}: not valid YAML: {error.problem}{mend}")
 
 
 def _walk(node: yaml.Node, where: str, depth: int) -> Iterator[yaml.Node]:
@@ -190,6 +196,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def flattened(document: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:
+    """The document's values by their dotted keys."""
     if depth > 3 * DEEPEST:  # a file's depth, then an override's key and its value
         raise InputError(f"{prefix:.40}...: nested more than {DEEPEST} deep")
     if not isinstance(document, dict):
@@ -198,6 +205,7 @@ def flattened(document: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]
 
 
 def validated(model: type[Model], document: Mapping[str, Any], where: object) -> Model:
+    """The document as this model, or an InputError that names `where`, the key and the cause."""
     try:
         return model.model_validate(document)
     except ValidationError as error:

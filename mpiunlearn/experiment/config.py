@@ -13,7 +13,8 @@ from mpiunlearn.common.privacy import PrivacySettings
 from mpiunlearn.common.settings import Fraction, Settings, canonical
 from mpiunlearn.data.clients.backdoor import BackdoorSettings
 from mpiunlearn.data.clients.canary import CanarySettings
-from mpiunlearn.data.settings import STANDARDISED, DataSettings, is_table
+from mpiunlearn.data.settings import DataSettings
+from mpiunlearn.experiment.defaults import with_defaults
 from mpiunlearn.experiment.events import EventSettings
 from mpiunlearn.experiment.graphs import GraphSettings
 from mpiunlearn.learning.models.settings import ModelSettings
@@ -106,8 +107,7 @@ class Config(Settings):
     @model_validator(mode="before")
     @classmethod
     def _suit_the_data(cls, given: Any) -> Any:
-        suits = isinstance(given, dict) and isinstance(data := given.get("data") or {}, dict)
-        return given | _sections_for(data, given) if suits else given
+        return with_defaults(given) if isinstance(given, dict) else given
 
     @field_validator("train")
     @classmethod
@@ -116,40 +116,6 @@ class Config(Settings):
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
-
-
-def _sections_for(data: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Sections with defaults that suit the data, wherever the config is silent."""
-    names = ("graph", "model", "train", "unlearning")
-    sections = {name: given.get(name) or {} for name in names}
-    graph, model, train, unlearning = (each if isinstance(each, dict) else {} for each in sections.values())
-    sites, defaults = data.get("sites"), dict[str, dict[str, Any]]()
-    count = len(set(map(str, sites))) if isinstance(sites, dict) else graph.get("clients") if sites else None
-    if type(count) is int and count > 1 and not graph.get("path") and graph.get("clients") in (None, count):
-        degree = GraphSettings().degree
-        sections["graph"] = graph | {"clients": count} if isinstance(sections["graph"], dict) else sections["graph"]
-        defaults["graph"] = {"degree": min(count - 1, degree + count * degree % 2)}
-    files = [data.get("path"), *(sites.values() if isinstance(sites, dict) else [sites])]
-    table = any(isinstance(file, str | Path) and is_table(file) for file in files) and not data.get("text")
-    if (table or canonical(data.get("kind"), STANDARDISED) in STANDARDISED) and not model.get("pretrained"):
-        defaults["model"] = {"name": "mlp"}
-    if table:
-        defaults["train"] = {"batch_size": 32} | ({"lr": 0.05} if train.get("optimizer", "sgd") == "sgd" else {})
-    trains = canonical(model.get("trainable"), ("head", "lora"))
-    if canonical(train.get("optimizer"), ["adamw"]) == "adamw":
-        rate = 1e-2 if trains == "head" else 5e-5 if model.get("pretrained") and trains != "lora" else 1e-3
-        defaults["train"] = defaults.get("train", {}) | {"lr": rate}
-    words = (data.get("text") or canonical(data.get("kind"), ["tokens"]) == "tokens") and trains != "head"
-    defaults["unlearning"] = {"fallback": "retrain"} if words else {}
-    if (table or words) and set(unlearning) <= set(UnlearningSettings.model_fields) - {"method"}:
-        # Words have no sketch. A table is retrained in seconds, and a sketch of a few hundred rows would cost accuracy.
-        defaults["unlearning"] |= {"method": "retrain"}
-    if canonical(train.get("optimizer"), ["tally"]) == "tally":
-        defaults["unlearning"] |= {"method": "tally"}
-    if isinstance(sections["unlearning"], str):
-        sections["unlearning"] = {"method": sections["unlearning"]}
-        defaults["unlearning"].pop("method", None)
-    return {name: values | sections[name] for name, values in defaults.items() if isinstance(sections[name], dict)}
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
@@ -185,28 +151,37 @@ def anchored(document: Mapping[str, Any], folder: Path) -> dict[str, str]:
 
 
 def with_overrides(document: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply overrides. Choosing another method, model, data set or graph drops what belonged to the old one."""
+    """A copy with the overrides. Choosing another method, model, data set or graph drops what belonged to the old."""
     document, new = dict(document), flattened(dict(overrides))
+    # A method's bare name first becomes a section, so that an override can set an option in it.
     for key in ("unlearning", "unlearning.fallback"):
-        if isinstance(name := flattened(document).get(key), str) and canonical(name, [None]):
+        name = flattened(document).get(key)
+        if isinstance(name, str) and canonical(name, [None]):
             document = overridden(document, {key: {"method": name}})
+    old = flattened(document)
+    unlearning, model = document.get("unlearning"), document.get("model")
+    if isinstance(unlearning, dict) and _changes(old, new, "unlearning.method", MethodChoice().method):
+        document["unlearning"] = {key: unlearning[key] for key in unlearning if key in UnlearningSettings.model_fields}
+    if isinstance(model, dict) and _changes(old, new, "model.name", ModelSettings().name):
+        document["model"] = {key: model[key] for key in model if key != "options"}
+    # The old values go first, so that the overrides may set them again.
+    return overridden(overridden(document, dict.fromkeys(_displaced(old, new))), overrides)
 
-    def changes(key: str, default: str) -> bool:
-        old = flattened(document).get(key, default)
-        return new.get(key) is not None and canonical(new[key], [old]) != old
 
-    if changes("unlearning.method", MethodChoice().method) and isinstance(section := document.get("unlearning"), dict):
-        document["unlearning"] = {key: section[key] for key in section if key in UnlearningSettings.model_fields}
-    dropped = {
-        "unlearning.fallback": changes("unlearning.fallback.method", MethodChoice().method),
-        "model.pretrained": "model.name" in new and "model.pretrained" in flattened(document),
-        "model.revision": "model.pretrained" in new and "model.revision" in flattened(document),
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any], key: str, default: str) -> bool:
+    before = old.get(key, default)
+    return new.get(key) is not None and canonical(new[key], [before]) != before
+
+
+def _displaced(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The dotted keys whose values cannot stand beside the `new` ones."""
+    goes = {
+        "unlearning.fallback": _changes(old, new, "unlearning.fallback.method", MethodChoice().method),
+        "model.pretrained": "model.name" in new and "model.pretrained" in old,
+        "model.revision": "model.pretrained" in new and "model.revision" in old,
         "data.path": "data.name" in new or any(key.startswith("data.sites") and new[key] for key in new),
-        "data.sites": "data.name" in new or bool(new.get("data.path")),
+        "data.sites": "data.name" in new or new.get("data.path"),
         "graph.path": "graph.kind" in new,
         "graph.clients": "graph.path" in new and "graph.kind" not in new,
     }
-    document = overridden(document, {key: None for key, drops in dropped.items() if drops})
-    if changes("model.name", ModelSettings().name) and isinstance(section := document.get("model"), dict):
-        document["model"] = {key: value for key, value in section.items() if key != "options"}
-    return overridden(document, overrides)
+    return [key for key in goes if goes[key]]

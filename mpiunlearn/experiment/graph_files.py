@@ -19,7 +19,10 @@ MOST_MB_OF_A_TABLE, MOST_MB = 100, 25
 
 
 def read_graph(path: Path, sites: Sequence[str] = ()) -> nx.Graph:
-    """Its `graph` attribute has `names`, if the nodes were not numbered from 0, and `unused`, what was ignored."""
+    """The graph in a file, with its nodes numbered from 0.
+
+    Its `graph` attribute has `names`, if the file calls the nodes otherwise, and `unused`, what was ignored.
+    """
     where = f"graph.path: {path}"
     suffix = Path(re.sub(r"\.(gz|bz2)$", "", path.name.lower())).suffix
     try:

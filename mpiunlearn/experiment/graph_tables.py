@@ -64,7 +64,7 @@ def _lines(file: TextIO) -> dict[int, str]:
 
 
 def _cells(lines: list[str]) -> "DataFrame":
-    """Names may hold spaces, so the first line sets the separator. Between numbers, any will do."""
+    """The lines split into cells. Names may hold spaces, so the first line sets the separator."""
     import pandas as pd  # slow, and no rank needs it
 
     mark = next((mark for mark in "\t;,|" if mark in re.sub('".*?"', "", lines[0])), " ")
@@ -82,7 +82,7 @@ def _cells(lines: list[str]) -> "DataFrame":
 
 
 def _matrix(cells: "DataFrame") -> nx.Graph | None:
-    """Square, perhaps with names above it and beside it. The diagonal, which a mixing matrix has, is no edge."""
+    """The graph in a square table, perhaps with names above and beside it; else None. The diagonal is ignored."""
     rows, columns = cells.shape
     top, side = ([cell.strip() for cell in edge if cell] for edge in (cells.iloc[0], cells.iloc[1:, 0]))
     names = None
@@ -105,30 +105,37 @@ def _matrix(cells: "DataFrame") -> nx.Graph | None:
 
 
 def _edge_list(cells: "DataFrame") -> nx.Graph:
-    """With or without a header and weights."""
+    """The graph in a table with two clients on each line, with or without a header and weights."""
     cells = cells.map(str.strip)
-    headed = cells.iloc[0].str.fullmatch(HEADINGS)
-    cells = cells.loc[:, headed] if headed.sum() == 2 else cells
+    headings = cells.iloc[0].str.fullmatch(HEADINGS)
+    if headings.sum() == 2:
+        cells = cells.loc[:, headings]
     numbered = any(map(_is_number, cells.to_numpy()[:, :2].flat))
-    if headed.sum() == 2 or (numbered and not any(map(_is_number, cells.iloc[0]))):
+    if headings.sum() == 2 or (numbered and not any(map(_is_number, cells.iloc[0]))):
         cells = cells[1:]
     graph, width = nx.Graph(), 0
     for number, *row in cells.itertuples(name=None):
         row = list(filter(None, row))
-        width, ends = width or len(row), [whole_number(cell) if numbered else cell for cell in row[:2]]
-        if len(row) != width or width not in (2, 3) or not all(map(_is_number, row[2:])):
-            expected = "two clients, and a weight on every line or none"
-            raise InputError(f"line {number}: expected {expected}, not {' '.join(row)!r:.60}; {ADJACENCY_HINT}")
-        if None in ends:
-            raise InputError(f"line {number}: expected two client numbers, not {' '.join(row)!r:.60}")
-        if ends[0] == ends[1]:
-            raise InputError(f"line {number}: client {ends[0]} is linked to itself")
-        if numbered and any(end < 0 for end in ends if end):
-            raise InputError(f"line {number}: clients are numbered from 0 or 1")
-        graph.add_edge(*ends, weight=float(row[2]) if width == 3 else 1)
+        width = width or len(row)  # the first line says whether there are weights
+        graph.add_edge(*_ends(row, width, numbered, number), weight=float(row[2]) if width == 3 else 1)
     if width == 3 and _lists_neighbours(cells.to_numpy()):
         raise InputError(f"its third column may hold weights or neighbours; {ADJACENCY_HINT}")
     return graph
+
+
+def _ends(row: list[str], width: int, numbered: bool, line: int) -> list[Any]:
+    """The two clients on a line of an edge list, as numbers or as names."""
+    if len(row) != width or width not in (2, 3) or not all(map(_is_number, row[2:])):
+        expected = "two clients, and a weight on every line or none"
+        raise InputError(f"line {line}: expected {expected}, not {' '.join(row)!r:.60}; {ADJACENCY_HINT}")
+    ends: list[Any] = [whole_number(cell) if numbered else cell for cell in row[:2]]
+    if None in ends:
+        raise InputError(f"line {line}: expected two client numbers, not {' '.join(row)!r:.60}")
+    if ends[0] == ends[1]:
+        raise InputError(f"line {line}: client {ends[0]} is linked to itself")
+    if numbered and min(ends) < 0:
+        raise InputError(f"line {line}: clients are numbered from 0 or 1")
+    return ends
 
 
 def _lists_neighbours(rows: np.ndarray) -> bool:
@@ -142,5 +149,5 @@ def _is_number(text: str) -> bool:
 
 @lru_cache(maxsize=MOST_CLIENTS)
 def whole_number(text: str) -> int | None:
-    """numpy.savetxt writes 1 as 1.0e+00."""
+    """The whole number that the text spells, or None. numpy.savetxt writes 1 as 1.0e+00."""
     return int(float(text)) if _is_number(text) and float(text).is_integer() else None

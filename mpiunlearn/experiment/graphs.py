@@ -38,7 +38,7 @@ def count_clients(settings: GraphSettings, sites: Sequence[str] = ()) -> int:
 def build_graph(
     settings: GraphSettings, fedavg: bool, seed: int, sites: Sequence[str] = (), hubs: bool = True
 ) -> nx.Graph:
-    """A file's nodes may be the names of the `sites`. Under FedAvg all talk to all or, if they are many, to a hub."""
+    """The clients' graph. Under FedAvg all talk to all or, if they are many and `hubs` are allowed, to a hub."""
     if settings.path is None:
         graph = nx.empty_graph(settings.clients or DEFAULT_CLIENTS) if fedavg else _generate(settings, seed)
     else:
@@ -87,7 +87,11 @@ def check_graph(graph: nx.Graph, owners: Sequence[str]) -> list[str]:
     names, unused = graph.graph.get("names"), graph.graph.get("unused")
     if owners and names and names != list(owners) and not all(name.isdecimal() for name in names):
         raise InputError(f"graph.path: its nodes are {listed(names)}, but the data's owners are {listed(owners)}")
-    ignored = f"the edges' {' and '.join(unused or ())} are not used; `mixing` weighs each link, in both directions"
-    shifted = "its nodes are numbered from 1 and clients from 0, so its node 1 is client 0"
-    cases = {ignored: unused, shifted: names and names[0] == "1" and owners != names}
-    return [f"graph.path: {warning}" for warning, applies in cases.items() if applies]
+    warnings = []
+    if unused:
+        warnings.append(
+            f"the edges' {' and '.join(unused)} are not used; `mixing` weighs each link, in both directions"
+        )
+    if names and names[0] == "1" and owners != names:
+        warnings.append("its nodes are numbered from 1 and clients from 0, so its node 1 is client 0")
+    return [f"graph.path: {warning}" for warning in warnings]

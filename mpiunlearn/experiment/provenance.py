@@ -60,7 +60,7 @@ def _origin_of(path: Path, name: str) -> Provenance:
 
 
 def origin_after_training(experiment: Experiment, clients: Iterable[int]) -> Provenance:
-    """That of a model which has learnt from these clients."""
+    """The provenance of a model that has learnt from these clients."""
     data = experiment.config.data
     sources = [_source_of(experiment, client) for client in clients]
     if data.reference and data.test:
@@ -123,7 +123,7 @@ def _shared_with(experiment: Experiment, clients: Iterable[int]) -> list[DataSou
 
 
 def _marks(source: DataSource, vague: set[str]) -> set[str]:
-    """All by which the same data might be known in another run, after a move, a renaming or a change of format."""
+    """The names by which another run might know the same data, after a move, a renaming or a change of format."""
     marks = {plain(source.site or ""), source.file or ""}
     if source.dataset:
         marks.add(source.dataset.removesuffix("-5k"))  # mnist-5k is a part of mnist

@@ -7,10 +7,12 @@ from mpiunlearn.traces.registry import Kinds, by_name, reference_to
 
 
 def recorded(experiment: Experiment) -> Kinds:
+    """The kinds of trace that clients record while they train, by name."""
     return by_name(experiment.traces)
 
 
 def known(experiment: Experiment) -> Kinds:
+    """The recorded kinds and those of the method and the fallback, by name."""
     return by_name([*experiment.traces, *(trace for method in experiment.policy.methods for trace in method.traces)])
 
 

@@ -1,9 +1,14 @@
 """What can be found wrong with the data, and with what events ask of it, from its description alone."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from mpiunlearn.common.errors import InputError
+from mpiunlearn.data.clients.partition import PartitionSettings
 from mpiunlearn.data.names import listed
+from mpiunlearn.data.preprocessing.description import Description
+from mpiunlearn.data.settings import DataSettings
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.protocol.events import EventType
 
@@ -15,17 +20,25 @@ def check_data(experiment: Experiment) -> list[str]:
         experiment.number_of(config.data.partition.typical, "data.partition.typical")
     sizes = [sum(counts) for counts in data.class_counts]
     _check_requests(experiment, sizes)
-    warnings = [*data.notes, *_ignored(experiment), *_raw_samples(experiment)]
+    warnings = [
+        *data.notes,
+        *_unused_keys(config.data, data),
+        *_doubtful_kind(config.data, data),
+        *_raw_samples(experiment),
+    ]
     if not _knows_all(experiment):
         return warnings
     _refuse_classes_without_outputs(experiment)
+    return [*warnings, *_missing_samples(data), *_check_backdoor(experiment, sizes)]
+
+
+def _missing_samples(data: Description) -> Iterator[str]:
     if absent := [name for name, held in zip(data.classes, np.any(data.class_counts, axis=0), strict=True) if not held]:
-        warnings.append(f"no client has samples of these classes: {listed(absent)}")
-    if empty := [experiment.name_of(client) for client, size in enumerate(sizes) if not size]:
-        warnings.append(f"clients without samples only relay: {listed(empty)}")
-    if untested := [experiment.name_of(client) for client, size in enumerate(data.held_out or ()) if not size]:
-        warnings.append(f"these clients have too few rows to hold any out, so are not measured: {listed(untested)}")
-    return warnings + _check_backdoor(experiment, sizes)
+        yield f"no client has samples of these classes: {listed(absent)}"
+    if empty := [data.name_of(client) for client, counts in enumerate(data.class_counts) if not any(counts)]:
+        yield f"clients without samples only relay: {listed(empty)}"
+    if untested := [data.name_of(client) for client, size in enumerate(data.held_out or ()) if not size]:
+        yield f"these clients have too few rows to hold any out, so are not measured: {listed(untested)}"
 
 
 def _knows_all(experiment: Experiment) -> bool:
@@ -68,35 +81,37 @@ def _check_backdoor(experiment: Experiment, sizes: list[int]) -> list[str]:
     return [warning] if size < sum(sizes) / len(sizes) / 4 else []
 
 
-def _ignored(experiment: Experiment) -> list[str]:
-    settings, data = experiment.config.data, experiment.description
-    arrays = (
-        data.kind != "images" or not (settings.sites or (settings.path and settings.path.is_dir())) or data.own_whites
-    )
-    table = data.columns or data.kind == "text"
-    partition = settings.partition
-    channels, *sides = data.shape or [0]
-    cases = {
-        "data.root is not used, since data.name is mnist-5k; your own data goes under data.path": (
-            settings.root and not settings.path and not settings.sites and settings.name == "mnist-5k"
-        ),
-        "data.image_size is used only for a folder of images": settings.image_size and arrays,
-        "data.colour is used only for a folder of images": settings.colour is not None and arrays,
-        "data.label, data.text, data.columns and data.levels are used only for tables": (
-            not table and (settings.label or settings.text or settings.columns or settings.levels)
-        ),
-        "data.partition is not used, since each site holds its own data": (
-            settings.sites and partition.kind != "given" and partition != type(partition)()
-        ),
-        "these samples are taken for grey pictures; if they are channels over time, set data.kind=series": (
-            (settings.kind, data.kind, channels) == ("auto", "images", 1) and max(sides) >= 4 * min(sides)
-        ),
-    }
-    return [warning for warning, applies in cases.items() if applies]
+def _unused_keys(settings: DataSettings, data: Description) -> Iterator[str]:
+    if settings.root and not (settings.path or settings.sites) and settings.name == "mnist-5k":
+        yield "data.root is not used, since data.name is mnist-5k; your own data goes under data.path"
+    if not _is_a_folder(settings, data):
+        yield from (f"data.{key} is used only for a folder of images" for key in _set(settings, "image_size", "colour"))
+    if not (data.columns or data.kind == "text") and _set(settings, "label", "text", "columns", "levels"):
+        yield "data.label, data.text, data.columns and data.levels are used only for tables"
+    if settings.sites and settings.partition.kind != "given" and settings.partition != PartitionSettings():
+        yield "data.partition is not used, since each site holds its own data"
 
 
-def _raw_samples(experiment: Experiment) -> list[str]:
-    """The settings under which a client's own samples reach others."""
+def _set(settings: DataSettings, *keys: str) -> list[str]:
+    """Those of these keys that have a value."""
+    return [key for key in keys if getattr(settings, key) not in (None, "", [], {})]
+
+
+def _is_a_folder(settings: DataSettings, data: Description) -> bool:
+    if settings.sites:
+        return data.kind == "images" and not data.own_whites
+    return bool(settings.path and settings.path.is_dir())
+
+
+def _doubtful_kind(settings: DataSettings, data: Description) -> Iterator[str]:
+    if (settings.kind, data.kind) == ("auto", "images"):
+        channels, *sides = data.shape
+        if channels == 1 and max(sides) >= 4 * min(sides):
+            yield "these samples are taken for grey pictures; if they are channels over time, set data.kind=series"
+
+
+def _raw_samples(experiment: Experiment) -> Iterator[str]:
+    """A warning for each setting under which a client's own samples reach others."""
     config, policy = experiment.config, experiment.policy
     oracle = any(method and method.oracle for method in (policy.method, policy.fallback))
     if oracle and config.data.sites:
@@ -104,26 +119,21 @@ def _raw_samples(experiment: Experiment) -> list[str]:
             f"unlearning.method: {config.unlearning.method} is an oracle, which hands the forgotten samples to every"
             " client, but under data.sites only their owner may open them; choose another method"
         )
-    cases = {
-        f"{config.unlearning.method} is an oracle: every client gets the raw samples that are to be forgotten": oracle,
-        "synthetic sets start as raw samples, and go to other clients; traces.synthetic.start=centroids avoids that": (
-            "synthetic" in experiment.traces and config.traces.synthetic.start == "real"
-        ),
-        "sketches start as raw samples, and are sent to another client; traces.sketch.start=centroids avoids that": (
-            "sketch" in experiment.traces and config.traces.sketch.start == "real"
-        ),
-        "data.reference shows every client raw samples from the clients' own data, and those are never forgotten": (
-            config.data.reference and config.data.owned and not config.data.sites
-        ),
-    }
-    return [warning for warning, applies in cases.items() if applies]
+    if oracle:
+        yield f"{config.unlearning.method} is an oracle: every client gets the raw samples that are to be forgotten"
+    if "synthetic" in experiment.traces and config.traces.synthetic.start == "real":
+        yield "synthetic sets start as raw samples, and go to others; traces.synthetic.start=centroids avoids that"
+    if "sketch" in experiment.traces and config.traces.sketch.start == "real":
+        yield "sketches start as raw samples, and are sent to another client; traces.sketch.start=centroids avoids that"
+    if config.data.reference and config.data.owned and not config.data.sites:
+        yield "data.reference shows every client raw samples from the clients' own data, and those are never forgotten"
 
 
 def _check_requests(experiment: Experiment, sizes: list[int]) -> None:
     config = experiment.config
     for scripted in experiment.script.events:
         serial, client, event = scripted.serial, scripted.client, config.events[scripted.serial]
-        if event.action != EventType.FORGET:
+        if event.type != EventType.FORGET:
             continue
         for name in event.classes if _knows_all(experiment) else ():
             experiment.description.class_named(name, f"events.{serial}.classes")

@@ -20,11 +20,13 @@ def check(experiment: Experiment) -> list[str]:
         raise InputError(
             f"ranks: {ranks} is more than the {experiment.clients} clients, and each rank needs one; {mend}"
         )
+    if experiment.config.logging.tensorboard and not find_spec("tensorboard"):
+        raise InputError("logging.tensorboard needs the package: pip install 'mpiunlearn[tensorboard]'")
     _check_rejoins(experiment)
     experiment.config.traces.check(tracing.known(experiment))
     warnings = [*check_methods(experiment), *check_solving(experiment), *check_privacy(experiment)]
     warnings += [*check_data(experiment), *check_model(experiment)]
-    warnings += [*check_origin(experiment), *_check_watching(experiment)]
+    warnings += [*check_origin(experiment), *_check_canaries(experiment)]
     return warnings + check_graph(experiment.graph, experiment.description.client_names)
 
 
@@ -37,9 +39,7 @@ def _check_rejoins(experiment: Experiment) -> None:
             )
 
 
-def _check_watching(experiment: Experiment) -> list[str]:
-    if experiment.config.logging.tensorboard and not find_spec("tensorboard"):
-        raise InputError("logging.tensorboard needs the package: pip install 'mpiunlearn[tensorboard]'")
+def _check_canaries(experiment: Experiment) -> list[str]:
     leavers = {request.client for request in experiment.scripted_requests() if request.departs}
     canaries = experiment.canaries()
     if canaries and experiment.config.events and canaries.client not in leavers:

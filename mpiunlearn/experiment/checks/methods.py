@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from numbers import Integral
 from typing import Any, get_args
 
@@ -40,7 +41,7 @@ def check_methods(experiment: Experiment) -> list[str]:
 
 
 def _flaws(experiment: Experiment, method: Method) -> Iterator[str]:
-    """Only the first may be asked for: each check relies on those before it."""
+    """What is wrong with a method. Take only the first flaw: each check relies on those before it."""
     yield from (f"{type(method).__name__}.{flaw}" for flaw in _wrong_attributes(method))
     for serial, event in enumerate(experiment.config.events if method is experiment.policy.method else ()):
         if event.scope not in method.scopes and event.type == EventType.FORGET:
@@ -53,23 +54,31 @@ def _flaws(experiment: Experiment, method: Method) -> Iterator[str]:
         source = "name a public data.test, and take some of it" if sites else "hold some out"
         yield f"this method needs reference data; {source}, as with data.reference=500"
     for situation in _situations(experiment, method):
-        call = f"{type(method).__name__}.phases({situation})"
-        try:
-            phases = method.phases(situation)
-        except Exception as error:
-            raise InputError(f"unlearning: {call} fails with {type(error).__name__}: {error}") from error
-        if not isinstance(phases, list | tuple) or not all(isinstance(phase, Phase) for phase in phases):
-            yield f"{call} must return a list of Phase objects, not {phases!r:.100}"
-        for phase in phases:
-            yield from (f"the phase {phase.name!r} {flaw}" for flaw in _wrong_fields(phase))
-        running = [phase for phase in phases if phase.rounds]
-        for phase in running:
-            flaws = _wrong_combinations(phase, method, situation, phase is running[-1])
-            yield from (f"the phase {phase.name!r} {flaw}" for flaw in flaws)
+        yield from _wrong_phases(method, situation)
+
+
+def _wrong_phases(method: Method, situation: Situation) -> Iterator[str]:
+    call = f"{type(method).__name__}.phases({situation})"
+    try:
+        phases = method.phases(situation)
+    except Exception as error:
+        raise InputError(f"unlearning: {call} fails with {type(error).__name__}: {error}") from error
+    if not isinstance(phases, list | tuple) or not all(isinstance(phase, Phase) for phase in phases):
+        yield f"{call} must return a list of Phase objects, not {phases!r:.100}"
+    for phase in phases:
+        yield from (f"the phase {phase.name!r} {flaw}" for flaw in _wrong_fields(phase))
+    running = [phase for phase in phases if phase.rounds]
+    for phase in running:
+        flaws = chain(
+            _wrong_actors(phase, method, situation),
+            _wrong_collecting(phase, method),
+            _wrong_options(phase, method, phase is running[-1]),
+        )
+        yield from (f"the phase {phase.name!r} {flaw}" for flaw in flaws)
 
 
 def _situations(experiment: Experiment, method: Method) -> Iterator[Situation]:
-    """Those of a `forget` on the finished run, and of the script's requests."""
+    """The situations in which the method may be asked for phases: a later `forget`, and each scripted request."""
     rounds = experiment.config.rounds
     # `needs_leaver` rests on this one, so it comes first.
     yield Situation(1, 1)
@@ -124,43 +133,40 @@ def _wrong_fields(phase: Phase) -> Iterator[str]:
             yield f"has {name}={value!r:.100}, which must be a function of ({', '.join(arguments)})"
 
 
-def _wrong_combinations(phase: Phase, method: Method, situation: Situation, is_last: bool) -> Iterator[str]:
+def _wrong_actors(phase: Phase, method: Method, situation: Situation) -> Iterator[str]:
+    if phase.combine == "adopt" and phase.actors not in ("leaver", "builder"):
+        yield "adopts one model, so its actor is the leaver or the builder"
+    if phase.combine == "adopt" and phase.actors == "leaver" and situation.owners > 1:
+        yield "adopts the leaver's model, but an event concerns all clients; combine='mix' when situation.owners > 1"
+    if phase.needs_leaver and not method.needs_leaver:
+        yield "has the leaver act, so some phase must also do so for Situation(rounds=1, owners=1)"
+    if phase.needs_leaver and method.final:
+        yield "has the leaver act, but a `final` method also runs when a client arrives and none leaves"
+
+
+def _wrong_collecting(phase: Phase, method: Method) -> Iterator[str]:
     traces, collected = by_name(method.traces), phase.gather or phase.sum
     if collected and not phase.offer and collected not in traces:
         hint = _nearest(collected, list(traces)) if traces else "list it there, or give an `offer`"
         yield f"collects {collected!r}, which is not among the method's `traces`; {hint}"
+    if phase.offer and not collected:
+        yield "has an offer, so it needs a name to `gather` or `sum` that under"
+    if phase.gather and phase.sum:
+        yield "can either `gather` or `sum`, not both"
     gatherers = ("builder",) if {"class", "sample"} & set(method.scopes) else ("builder", "leaver")
+    if phase.gather and phase.actors not in gatherers:
+        yield "can gather only at the builder or, if the method's one scope is `client`, at the leaver"
+    if phase.sum and (phase.actors == "leaver" or (phase.needs_leaver and not phase.offer)):
+        yield "can sum a trace for the builder or the stayers, and an offer also for everyone"
+
+
+def _wrong_options(phase: Phase, method: Method, is_last: bool) -> Iterator[str]:
     adopts = phase.combine == "adopt"
-    flaws = {
-        "adopts one model, so its actor is the leaver or the builder": (
-            adopts and phase.actors not in ("leaver", "builder")
-        ),
-        "adopts the leaver's model, but an event concerns all clients; combine='mix' when situation.owners > 1": (
-            adopts and phase.actors == "leaver" and situation.owners > 1
-        ),
-        "has the leaver act, so some phase must also do so for Situation(rounds=1, owners=1)": (
-            phase.needs_leaver and not method.needs_leaver
-        ),
-        "has the leaver act, but a `final` method also runs when a client arrives and none leaves": (
-            phase.needs_leaver and method.final
-        ),
-        "has an offer, so it needs a name to `gather` or `sum` that under": phase.offer and not collected,
-        "can either `gather` or `sum`, not both": phase.gather and phase.sum,
-        "can gather only at the builder or, if the method's one scope is `client`, at the leaver": (
-            phase.gather and phase.actors not in gatherers
-        ),
-        "can sum a trace for the builder or the stayers, and an offer also for everyone": (
-            phase.sum and (phase.actors == "leaver" or (phase.needs_leaver and not phase.offer))
-        ),
-        "has a check, so it must be one last round in which all adopt what the builder makes of a trace's sum": (
-            phase.check and not (phase.sum in traces and adopts and phase.rounds == 1 and is_last)
-        ),
-        "has every_class, so all must adopt what the builder makes of the sketches, and the method cannot be `final`": (
-            phase.every_class
-            and (method.final or phase.offer or (phase.gather, phase.actors, adopts) != ("sketch", "builder", True))
-        ),
-    }
-    yield from (flaw for flaw, applies in flaws.items() if applies)
+    if phase.check and not (phase.sum in by_name(method.traces) and adopts and phase.rounds == 1 and is_last):
+        yield "has a check, so it must be one last round in which all adopt what the builder makes of a trace's sum"
+    adopts_from_sketches = adopts and phase.gather == "sketch" and phase.actors == "builder" and not phase.offer
+    if phase.every_class and (method.final or not adopts_from_sketches):
+        yield "has every_class, so all must adopt what the builder makes of the sketches, and `final` must be False"
 
 
 def _nearest(value: object, choices: Sequence[str]) -> str:

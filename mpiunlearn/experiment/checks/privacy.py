@@ -5,12 +5,13 @@ from mpiunlearn.data.names import listed
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.protocol.events import EventType
-from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
+from mpiunlearn.protocol.plan import ALL_CLIENTS, Event, Request
 
 STEP_KEYS = {"momentum", "weight_decay", "augment", "schedule", "warmup", "clip", "class_weights", "loss"}
 
 
 def check_solving(experiment: Experiment) -> list[str]:
+    """Raise InputError if the method does not go with the optimizer, and return warnings about idle settings."""
     config, policy = experiment.config, experiment.policy
     if not policy.solver:
         rounds = [event.round for event in experiment.script.events if not event.action.arrives]
@@ -31,13 +32,28 @@ def check_solving(experiment: Experiment) -> list[str]:
 
 
 def check_privacy(experiment: Experiment) -> list[str]:
-    config, data = experiment.config, experiment.description
-    if not (privacy := config.privacy):
+    """Raise InputError if anything would leave a client without noise. Warn if the events outrun the budget."""
+    privacy = experiment.config.privacy
+    if not privacy:
         return []
+    _refuse_what_has_no_noise(experiment)
+    forgets = [event for event in experiment.script.events if event.action == EventType.FORGET]
+    for event in forgets:
+        _refuse_positions(experiment, event)
+    _ = privacy.multiplier  # refuses a missing dp-accounting before any rank starts
+    releases = max(_releases(forgets, client) for client in range(experiment.clients))
+    if releases <= privacy.releases:
+        return []
+    return [
+        f"the events call for {releases} releases of a client, and privacy.releases is {privacy.releases};"
+        " a client that has none left is left out of the model"
+    ]
+
+
+def _refuse_what_has_no_noise(experiment: Experiment) -> None:
+    optimizer, data = experiment.config.train.optimizer, experiment.description
     if not experiment.policy.solver:
-        raise InputError(
-            f"privacy: rounds of {config.train.optimizer} send weights that have no noise; set train.optimizer=tally"
-        )
+        raise InputError(f"privacy: rounds of {optimizer} send weights that have no noise; set train.optimizer=tally")
     if data.from_clients or data.entangled:
         mend = (
             f"state {listed(data.from_clients)}, or name a public data.test" if data.from_clients else data.entangled[0]
@@ -49,19 +65,17 @@ def check_privacy(experiment: Experiment) -> list[str]:
     for phase in experiment.policy.first_round().phases:
         if phase.offer or phase.actors != "builder" or not phase.sum:
             raise InputError(f"privacy: in the phase {phase.name!r}, clients would send more than their noisy sums")
-    forgets = [event for event in experiment.script.events if event.action == EventType.FORGET]
-    for event in forgets:
-        served = Request(EventType.FORGET, event.client, event.serial).name in data.served_as_encoded
-        if config.events[event.serial].samples and not served:
-            raise InputError(
-                f"events.{event.serial}.samples: one more record would shift all later positions, which the noise of"
-                " `privacy` does not cover; name the records by `ids`"
-            )
-    own = ({e.round for e in forgets if e.client in (client, ALL_CLIENTS)} for client in range(experiment.clients))
-    releases = 1 + max(len(rounds - {0}) for rounds in own)
-    _ = privacy.multiplier
-    exhausted = (
-        f"the events call for {releases} releases of a client, and privacy.releases is {privacy.releases};"
-        " a client that has none left is left out of the model"
-    )
-    return [exhausted] if releases > privacy.releases else []
+
+
+def _refuse_positions(experiment: Experiment, event: Event) -> None:
+    served = Request(EventType.FORGET, event.client, event.serial).name in experiment.description.served_as_encoded
+    if experiment.config.events[event.serial].samples and not served:
+        raise InputError(
+            f"events.{event.serial}.samples: one more record would shift all later positions, which the noise of"
+            " `privacy` does not cover; name the records by `ids`"
+        )
+
+
+def _releases(forgets: list[Event], client: int) -> int:
+    """How often a client sends its sums: at the start, and in each later round in which it forgets something."""
+    return len({0} | {event.round for event in forgets if event.client in (client, ALL_CLIENTS)})

@@ -1,0 +1,90 @@
+"""The defaults that depend on other settings, such as a smaller model for a table.
+
+They are filled in before a config is validated, so any value may still be of the wrong type or oddly spelled.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from mpiunlearn.common.settings import canonical
+from mpiunlearn.data.settings import STANDARDISED, is_table
+from mpiunlearn.experiment.graphs import GraphSettings
+from mpiunlearn.methods.policy import UnlearningSettings
+
+Section = dict[str, Any]
+SECTIONS = ("data", "graph", "model", "train", "unlearning")
+
+
+def with_defaults(config: Section) -> Section:
+    """A copy of the config, with these defaults wherever it is silent."""
+    sections = {name: config.get(name) or {} for name in SECTIONS}
+    if isinstance(sections["unlearning"], str):
+        sections["unlearning"] = {"method": sections["unlearning"]}
+    # A section of another type stays as it is, for validation to take or refuse.
+    sections = {name: section for name, section in sections.items() if isinstance(section, dict)}
+    if "data" not in sections:
+        return config
+    data, graph, model, train, unlearning = (sections.get(name, {}) for name in SECTIONS)
+    defaults = {"model": _model(data, model), "train": _train(data, model, train)}
+    defaults["unlearning"] = _unlearning(data, model, train, unlearning)
+    filled = {name: values | sections[name] for name, values in defaults.items() if name in sections}
+    if "graph" in sections:
+        filled["graph"] = _graph_for_sites(data.get("sites"), graph)
+    return config | filled
+
+
+def _graph_for_sites(sites: Any, graph: Section) -> Section:
+    """The `graph` section with one client for each site, and a degree that this many clients can have."""
+    count = len(set(map(str, sites))) if isinstance(sites, dict) else graph.get("clients")
+    if not sites or type(count) is not int or count < 2:
+        return graph
+    if graph.get("path") or graph.get("clients") not in (None, count):
+        return graph
+    degree = GraphSettings().degree
+    degree += count * degree % 2  # in a regular graph, one of the two must be even
+    return {"degree": min(count - 1, degree)} | graph | {"clients": count}
+
+
+def _model(data: Section, model: Section) -> Section:
+    has_features = _is_a_table(data) or _is(data, "kind", *STANDARDISED)
+    return {"name": "mlp"} if has_features and not model.get("pretrained") else {}
+
+
+def _train(data: Section, model: Section, train: Section) -> Section:
+    defaults: Section = {"batch_size": 32} if _is_a_table(data) else {}
+    if _is_a_table(data) and train.get("optimizer", "sgd") == "sgd":
+        defaults["lr"] = 0.05
+    elif _is(train, "optimizer", "adamw"):
+        defaults["lr"] = _adamw_rate(model)
+    return defaults
+
+
+def _adamw_rate(model: Section) -> float:
+    if _is(model, "trainable", "head"):
+        return 1e-2
+    return 5e-5 if model.get("pretrained") and not _is(model, "trainable", "lora") else 1e-3
+
+
+def _unlearning(data: Section, model: Section, train: Section, unlearning: Section) -> Section:
+    # Words have no sketch. A table is retrained in seconds, and a sketch of a few hundred rows would cost accuracy.
+    has_words = (data.get("text") or _is(data, "kind", "tokens")) and not _is(model, "trainable", "head")
+    defaults = {"fallback": "retrain"} if has_words else {}
+    # A config that sets a method's options, but names no method, means the usual one.
+    has_options = bool(set(unlearning) - set(UnlearningSettings.model_fields))
+    if _is(train, "optimizer", "tally"):
+        defaults["method"] = "tally"
+    elif (has_words or _is_a_table(data)) and not has_options:
+        defaults["method"] = "retrain"
+    return defaults
+
+
+def _is_a_table(data: Section) -> bool:
+    """Whether the data is a table of features, rather than of text."""
+    sites = data.get("sites")
+    files = [data.get("path"), *(sites.values() if isinstance(sites, dict) else [sites])]
+    return any(isinstance(file, str | Path) and is_table(file) for file in files) and not data.get("text")
+
+
+def _is(section: Section, key: str, *choices: str) -> bool:
+    """Whether the key holds one of these words, however it is spelled."""
+    return canonical(section.get(key), choices) in choices
