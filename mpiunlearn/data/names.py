@@ -54,7 +54,7 @@ def client_number(names: Sequence[str], clients: int, client: int | str, key: st
 
 
 def client_names(owners: np.ndarray | None) -> list[str]:
-    """Where the data names its owners in words, those in the order of their client numbers."""
+    """The owners' names in the order of their client numbers; empty if the data numbers its owners."""
     return [] if owners is None or owners.dtype.kind == "i" else sorted(set(owners.tolist()), key=_natural_order)
 
 

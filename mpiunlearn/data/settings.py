@@ -91,7 +91,7 @@ class DataSettings(Settings):
         return sites
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _files_fit_together(self) -> Self:
         if self.sites and self.path:
             raise ValueError("give either sites or path")
         if self.sites and self.train_size:
@@ -102,6 +102,10 @@ class DataSettings(Settings):
             raise ValueError("two sites have the same file, so neither could be forgotten")
         if self.test and self.test in (self.path, *(self.sites.values() if isinstance(self.sites, dict) else ())):
             raise ValueError("test is public, so it cannot be a file that clients train on")
+        return self
+
+    @model_validator(mode="after")
+    def _columns_fit_together(self) -> Self:
         if self.classes and len(set(map(str, self.classes))) < len(self.classes):
             raise ValueError("classes names a class twice")
         if self.group and self.group == self.label:

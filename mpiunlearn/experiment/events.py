@@ -7,8 +7,9 @@ from pydantic import NonNegativeInt, model_validator
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.settings import ClassName, Settings
-from mpiunlearn.data.files.ids import WrittenId
+from mpiunlearn.data.files.ids import WrittenId, owners_of
 from mpiunlearn.data.names import ClientName, client_number
+from mpiunlearn.data.preprocessing.description import Description
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Event
 
@@ -30,9 +31,9 @@ class EventSettings(Settings):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.action != "forget" and (self.classes or self.samples or self.ids):
+        if self.type != EventType.FORGET and (self.classes or self.samples or self.ids):
             raise ValueError("classes, samples and ids go with action: forget")
-        if self.action == "forget" and sum(map(bool, (self.classes, self.samples, self.ids))) != 1:
+        if self.type == EventType.FORGET and sum(map(bool, (self.classes, self.samples, self.ids))) != 1:
             raise ValueError("forget needs either classes or samples or ids")
         if self.client is None and not (self.classes or self.ids):
             raise ValueError(f"{self.action} needs a client")
@@ -48,10 +49,12 @@ class EventSettings(Settings):
 
 
 def script_events(events: Sequence[EventSettings], clients: int, rounds: int, names: Sequence[str] = ()) -> list[Event]:
-    """The events in time order, each tied to an incarnation. An impossible story is refused."""
+    """The events in time order, each tied to an incarnation of its client. An impossible order is refused."""
     script, incarnations = [], [0] * clients
-    joins = ((serial, e.client) for serial, e in enumerate(events) if e.action == "join" and e.client is not None)
-    away = {client_number(names, clients, client, f"events.{serial}.client"): "join" for serial, client in joins}
+    away: dict[int, EventType] = {}  # the clients that are not there, and why
+    for serial, event in enumerate(events):
+        if event.type == EventType.JOIN and event.client is not None:
+            away[client_number(names, clients, event.client, f"events.{serial}.client")] = EventType.JOIN
     if len(away) == clients:
         raise InputError("events: every client joins later, but one must be there from the start")
     for serial, event in sorted(enumerate(events), key=lambda item: item[1].round):
@@ -63,20 +66,38 @@ def script_events(events: Sequence[EventSettings], clients: int, rounds: int, na
             script.append(Event(serial, event.round, event.type, ALL_CLIENTS))
             continue
         client = client_number(names, clients, event.client, f"{where}.client")
-        after_death = event.action == "rejoin" and away.get(client) not in ("leave", "crash")
+        after_death = event.type == EventType.REJOIN and away.get(client) not in (EventType.LEAVE, EventType.CRASH)
         script.append(Event(serial, event.round, event.type, client, incarnations[client], after_death))
-        if event.action == "join":
-            if away.pop(client, None) != "join":
-                raise InputError(f"{where}: client {event.client} can join only once; after a leave, use rejoin")
-        elif away.get(client) == "join":
-            raise InputError(f"{where}: client {event.client} has not joined by round {event.round}")
-        elif event.action == "rejoin":
+        _refuse_out_of_turn(event, away.get(client), where)
+        if event.type.arrives:
             away.pop(client, None)
-            incarnations[client] += 1
-        elif client in away:
-            raise InputError(f"{where}: client {event.client} has gone by round {event.round}")
         elif event.type.departs:
-            away[client] = event.action
+            away[client] = event.type
+        incarnations[client] += event.type == EventType.REJOIN
         if len(away) == clients:
             raise InputError(f"{where}: no client would be left")
     return script
+
+
+def _refuse_out_of_turn(event: EventSettings, why_away: EventType | None, where: str) -> None:
+    if event.type == EventType.JOIN:
+        if why_away != EventType.JOIN:
+            raise InputError(f"{where}: client {event.client} can join only once; after a leave, use rejoin")
+    elif why_away == EventType.JOIN:
+        raise InputError(f"{where}: client {event.client} has not joined by round {event.round}")
+    elif why_away and event.type != EventType.REJOIN:
+        raise InputError(f"{where}: client {event.client} has gone by round {event.round}")
+
+
+def check_scripted_ids(
+    events: Sequence[EventSettings], script: Sequence[Event], data: Description, found: Sequence[list[str]]
+) -> None:
+    """Refuse an event's id that no client has, or that two have. `found` lists those that each client has."""
+    for event in script:
+        ids, key = events[event.serial].ids, f"events.{event.serial}.ids"
+        if ids and not data.has_ids:
+            raise InputError(f"{key}: the data has no record ids; name their column under data.id")
+        if ids:
+            clients = range(len(found)) if event.client == ALL_CLIENTS else [event.client]
+            held = {data.name_of(client): found[client] for client in clients}
+            owners_of(ids, held, key, whole=all(map(data.knows, clients)))

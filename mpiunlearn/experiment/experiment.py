@@ -1,7 +1,6 @@
 """A config together with what follows from it: the graph, the script and the data."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
-from mpiunlearn.data.checks.between_sites import reconciled, screen_pool
 from mpiunlearn.data.checks.twins import twins_of
 from mpiunlearn.data.clients.canary import Canaries
 from mpiunlearn.data.clients.federation import Federation
@@ -24,7 +22,8 @@ from mpiunlearn.data.preprocessing.description import Description
 from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.data.preprocessing.survey import Survey, survey
 from mpiunlearn.experiment.config import Config
-from mpiunlearn.experiment.events import EventSettings, script_events
+from mpiunlearn.experiment.coverage import Coverage
+from mpiunlearn.experiment.events import EventSettings, check_scripted_ids, script_events
 from mpiunlearn.experiment.graphs import build_graph
 from mpiunlearn.learning.algorithms.dpsgd import DPSGD
 from mpiunlearn.learning.algorithms.fedavg import FedAvg
@@ -43,11 +42,10 @@ ALGORITHMS = {"metropolis": DPSGD, "fedavg": FedAvg}
 
 
 class Experiment:
-    """A run folder passes in its own `graph` and `description`, so data is read only when needed.
+    """One run's config, graph, script of events, data and tasks. Data is read only when it is needed.
 
-    With a description, or with the `surveys` of all sites, a method that takes a client opens that client's site and
-    public files, and no others. Those that take `requests` give the same whether or not the rows that the requests
-    name are still there. `encoding` takes the place of the one that the run began with.
+    A stored run passes in its `graph` and `description`. With that, or with the `surveys` of all sites, a method that
+    takes a client opens only that client's site and public files. An `encoding` replaces the run's first one.
     """
 
     def __init__(
@@ -87,14 +85,11 @@ class Experiment:
         if known:
             return Federation(config.data, config.backdoor, self.clients, config.seed, known)
         surveys = self._surveys or [self.survey(client) for client in range(self.clients) if config.data.sites]
-        surveys = reconciled(config.data, surveys) if surveys else []
         demands = demands_of(config.model)
         federation = Federation(config.data, config.backdoor, self.clients, config.seed, None, demands, surveys)
-        if isinstance(federation.holdings, Pool):
-            screen_pool(federation.holdings)
         if sought := self._scripted_ids():
-            pooled = (federation.own(client).holds(sought) for client in range(self.clients))
-            self._find_scripted_ids(federation.description, [each.found for each in surveys] or list(pooled))
+            found = [each.found for each in surveys] or [federation.own(c).holds(sought) for c in range(self.clients)]
+            check_scripted_ids(config.events, self.script.events, federation.description, found)
         self._description = federation.description
         return federation
 
@@ -104,18 +99,6 @@ class Experiment:
 
     def _scripted_ids(self) -> list[RecordId]:
         return [name for event in self.config.events for name in event.ids]
-
-    def _find_scripted_ids(self, data: Description, found: list[list[str]]) -> None:
-        for event in self.script.events:
-            if ids := self.event_of(event.serial).ids:
-                key, clients = f"events.{event.serial}.ids", self._concerned(event.client)
-                if not data.has_ids:
-                    raise InputError(f"{key}: the data has no record ids; name their column under data.id")
-                held = {data.client_names[c] if data.client_names else str(c): found[c] for c in clients}
-                owners_of(ids, held, key, all(map(data.knows, clients)))
-
-    def _concerned(self, client: int) -> Sequence[int]:
-        return range(self.clients) if client == ALL_CLIENTS else [client]
 
     @property
     def description(self) -> Description:
@@ -128,7 +111,7 @@ class Experiment:
         return Canaries(settings, encoding or self.description, client, self.config.seed)
 
     def planted(self, samples: Arrays, owners: Iterable[int], encoding: Encoding | None = None) -> Arrays:
-        """With the canaries, if they belong to one of these clients. They go only when their client does."""
+        """The samples with the canaries added, if those belong to one of these clients."""
         settings = self.config.canary
         if settings and self.number_of(settings.client, "canary.client") in owners:
             canaries = self.canaries(encoding)
@@ -141,18 +124,18 @@ class Experiment:
         vars(self).pop("federation", None)
 
     def keep_data_for(self, client: int, needed: bool) -> None:
-        """The raw rows are read once for all the clients of a host that are serving a request, and then let go."""
+        """Note whether a client needs the raw rows. They are let go once no client of this process does."""
         (self._readers.add if needed else self._readers.discard)(client)
         if not self._readers:
             self.release_data()
 
     def takes_part(self, client: int, round: int) -> bool:
-        """Whether it trains in this round. The draw depends on the seed alone, whoever has left."""
+        """Whether a client trains in this round. The draw depends on the seed alone, whoever has left."""
         share = self.config.participation
         return share == 1 or client in _participants(self.config.seed, self.clients, share, round)
 
     def task(self, device: torch.device, encoding: Encoding | None = None) -> Task:
-        """One for each encoding and device, so that clients can share its frozen body and its module."""
+        """The task for an encoding and a device. Clients share it, with its frozen body and its module."""
         encoding, config = encoding or self._first_encoding, self.config
         for task in self._tasks:
             if task.device == device and (task.encoding is encoding or task.encoding == encoding):
@@ -177,7 +160,7 @@ class Experiment:
         return ClientState(number, self.task(executor.device, encoding), self.algorithm, executor, rows or self)
 
     def _train_for(self, encoding: Encoding) -> TrainSettings:
-        """A list of class weights goes by the classes that the run began with."""
+        """The `train` settings, with a list of class weights cut down to this encoding's classes."""
         train, data = self.config.train, self.description
         if not isinstance(train.class_weights, list) or (encoding.classes == data.classes and not data.positions):
             return train
@@ -211,12 +194,12 @@ class Experiment:
         return client_number(self._names_for([client]), self.clients, client, key)
 
     def _names_for(self, clients: list[int | str | None]) -> list[str]:
-        """A pooled file is not read for a plain number: a name that is another client's number is never accepted."""
+        """The names needed to look up these clients. Plain numbers need none, which saves reading data.path."""
         numbers = all(client is None or (isinstance(client, int) and client < self.clients) for client in clients)
         return self.config.data.site_names if numbers and not self._description else self.names
 
     def asked(self, event: EventSettings, serial: int | None = None) -> int:
-        """Take in a request to forget that came after the start. Its serial, by default, follows all earlier ones."""
+        """Register a request to forget that came after the start, and return its serial: by default the next."""
         serial = max(self._events, default=-1) + 1 if serial is None else serial
         if self._events.setdefault(serial, event) != event:
             raise ValueError(f"another event has the serial {serial}")
@@ -253,32 +236,39 @@ class Experiment:
         """All that the client's file now holds for training."""
         return self.federation.shard(client, encoding)
 
+    def coverage(self, client: int, requests: Iterable[Request]) -> Coverage:
+        """What these requests ask this client to forget."""
+        own = [request for request in requests if request.client in (client, ALL_CLIENTS)]
+        has_left = any(request.departs for request in own)
+        forgets = [] if has_left else own
+        events = [self.event_of(request.serial) for request in forgets]
+        classes = [name for request in forgets for name in self.class_names_of(request)]
+        ids = [name for event in events for name in event.ids]
+        samples = [position for event in events for position in event.samples]
+        return Coverage(self.federation, client, has_left, classes, ids, samples)
+
+    def mask(self, requests: Iterable[Request], client: int, labels: np.ndarray) -> np.ndarray:
+        """Which samples of a client's shard, with these labels, the requests ask to forget."""
+        return self.coverage(client, requests).mask(labels)
+
     def remaining(self, client: int, requests: Iterable[Request], encoding: Encoding | None = None) -> Arrays:
-        """The shard without what the requests name. A leaver's file is not opened."""
-        requests = list(requests)
-        if _has_left(client, requests):
-            return self.federation.nothing(encoding)
-        return _with_outputs(self.federation.shard(client, encoding, self._kept(client, requests)))
+        """The shard without what the requests name."""
+        return self.coverage(client, requests).shard(encoding)
 
     def digest(self, client: int, requests: Iterable[Request] = ()) -> str:
-        """Of the raw rows behind `remaining`, so it does not depend on the encoding."""
-        requests = list(requests)
-        if _has_left(client, requests):
-            return ""
-        own = self.federation.own(client)
-        return own.train[self._kept(client, requests)].digest(own.classes)
+        """The hash of the raw rows behind `remaining`, so it does not depend on the encoding."""
+        return self.coverage(client, requests).digest()
 
     def survey_after(self, client: int, requests: Iterable[Request]) -> Survey:
-        """Of the rows that remain, held-out ones included."""
-        requests = list(requests)
-        return self.federation.survey(client, self._kept(client, requests), self._kept_held_out(client, requests))
+        """The survey of the rows that remain, held-out ones included."""
+        return self.federation.survey(self.coverage(client, requests).remaining())
 
     def derive(self, surveys: Sequence[Survey]) -> Encoding:
         """The encoding that these surveys call for. No site is opened."""
         return self.federation.derive(surveys, demands_of(self.config.model))
 
     def within_reach(self, clients: Iterable[int]) -> list[int]:
-        """Those whose rows can be read on this host."""
+        """Those of the clients whose rows can be read on this host."""
         data = self.config.data
         return [client for client in clients if not data.sites or data.site(client)[1].exists()]
 
@@ -299,12 +289,8 @@ class Experiment:
         """
         clients, requests = list(clients), list(requests)
         erased = ids if isinstance(ids, Mapping) else dict.fromkeys(clients, tuple(ids))
-        staying = {}
-        for client in clients:
-            if not _has_left(client, requests):
-                own = self.federation.own(client)
-                kept, kept_held_out = self._kept(client, requests), self._kept_held_out(client, requests)
-                staying[client] = replace(own, train=own.train[kept], test=own.test[kept_held_out])
+        coverages = [self.coverage(client, requests) for client in clients]
+        staying = {each.client: each.remaining() for each in coverages if not each.has_left}
         return twins_of(staying, erased, list(self.description.columns))
 
     def owners_of(self, ids: Iterable[RecordId], held: Mapping[int, Iterable[str]], key: str = "--ids") -> list[int]:
@@ -326,39 +312,10 @@ class Experiment:
         requests = list(requests)
         if self.has_public_test:
             return self.federation.test(limit, encoding, [request.client for request in requests if request.departs])
-        if _has_left(client, requests):
-            return self.federation.nothing(encoding)
-        return _with_outputs(self.federation.held_out(client, limit, encoding, self._kept_held_out(client, requests)))
+        return self.coverage(client, requests).held_out(limit, encoding)
 
     def reference(self, encoding: Encoding | None = None) -> Arrays:
         return self.federation.reference(encoding)
-
-    def mask(self, requests: Iterable[Request], client: int, labels: np.ndarray) -> np.ndarray:
-        """Which samples of a client's shard these requests ask to forget. For ids, the file is read."""
-        mask = np.zeros(len(labels), dtype=bool)
-        for request in requests:
-            if request.client not in (client, ALL_CLIENTS):
-                continue
-            if request.departs:
-                return ~np.zeros_like(mask)
-            event = self.event_of(request.serial)
-            if event.ids:
-                own = self.federation.own(client)
-                if not own.has_ids or len(own.train) != len(labels):
-                    raise InputError(f"client {self.name_of(client)} has no ids, or has lost rows since they were read")
-                mask |= own.train.named(event.ids)
-            if (
-                event.samples
-                and self.description.knows(client)
-                and len(labels) != sum(self.description.class_counts[client])
-            ):
-                raise InputError(
-                    f"client {self.name_of(client)} has lost rows, so samples can no longer be named by position;"
-                    " put the rows back"
-                )
-            mask |= self._of_its_classes(request, client, labels)
-            mask[event.samples] = True
-        return mask
 
     def forget_set(
         self, requests: list[Request], encoding: Encoding | None = None, clients: Iterable[int] | None = None
@@ -367,38 +324,14 @@ class Experiment:
         owners, parts = {request.client for request in requests}, [self.federation.nothing(encoding)]
         for client in range(self.clients) if clients is None else clients:
             if owners & {client, ALL_CLIENTS}:
-                parts.append(self.federation.shard(client, encoding, ~self._kept(client, requests)))
+                parts.append(self.federation.shard(client, encoding, ~self.coverage(client, requests).kept()))
         return {key: joined([part[key] for part in parts]) for key in ("x", "y")}
-
-    def _kept(self, client: int, requests: list[Request]) -> np.ndarray:
-        return ~self.mask(requests, client, self.federation.labels(client))
-
-    def _kept_held_out(self, client: int, requests: list[Request]) -> np.ndarray:
-        rows = self.federation.own(client).test
-        named = np.zeros(len(rows), dtype=bool)
-        for request in requests:
-            if request.client in (client, ALL_CLIENTS):
-                named |= self._of_its_classes(request, client, rows.y) | rows.named(self.event_of(request.serial).ids)
-        return ~named
-
-    def _of_its_classes(self, request: Request, client: int, labels: np.ndarray) -> np.ndarray:
-        return np.isin(self.federation.own(client).classes, self.class_names_of(request))[labels]
 
 
 @lru_cache(maxsize=64)
 def _participants(seed: int, clients: int, share: float, number: int) -> frozenset[int]:
     order = generator(seed, EVERYONE, "participants", number).permutation(clients)
     return frozenset(order[: max(1, round(share * clients))].tolist())
-
-
-def _with_outputs(samples: Arrays) -> Arrays:
-    """A client that comes back may bring a class whose output went with it."""
-    known = samples["y"] >= 0
-    return samples if known.all() else {key: values[known] for key, values in samples.items()}
-
-
-def _has_left(client: int, requests: list[Request]) -> bool:
-    return any(request.departs and request.client == client for request in requests)
 
 
 def _check_sites(config: Config, clients: int) -> None:

@@ -37,7 +37,7 @@ def saved(tmp_path, arrays, x=lambda x: x, y=lambda y: y):
 
 def test_the_embedded_digits_are_split_by_class():
     data = load_standard("mnist-5k", None)
-    assert (np.bincount(data.y_train).tolist(), np.bincount(data.y_test).tolist()) == ([400] * 10, [100] * 10)
+    assert (np.bincount(data.train.y).tolist(), np.bincount(data.test.y).tolist()) == ([400] * 10, [100] * 10)
 
 
 @pytest.mark.parametrize("folder", [".", "MNIST/raw"])
@@ -49,7 +49,7 @@ def test_idx_files(tmp_path, digits, folder, suffix):
         raw = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
         (tmp_path / folder / (name + suffix)).write_bytes(gzip.compress(raw) if suffix else raw)
     before = sorted(tmp_path.rglob("*"))
-    assert np.array_equal(load_standard("mnist", tmp_path).x_test[:, 0], digits["x_test"])
+    assert np.array_equal(load_standard("mnist", tmp_path).test.x[:, 0], digits["x_test"])
     assert command("fetch", "MNIST", "--root", tmp_path).exit_code == 0
     assert sorted(tmp_path.rglob("*")) == before
     path = tmp_path / folder / (IDX_FILES[0] + suffix)
@@ -80,7 +80,7 @@ def test_npz_forms_give_the_clean_result(tmp_path, digits, base, x, y, first_cla
     clean, other = federation(base["data"]["path"]), federation(saved(tmp_path, digits, x, y))
     for key in ("x", "y"):
         np.testing.assert_allclose(other.shard(1)[key], clean.shard(1)[key], atol=1e-6)
-    assert other.dataset.classes[0] == first_class
+    assert other.source.dataset.classes[0] == first_class
 
 
 def test_colour_channels_may_come_first_or_last(tmp_path, digits):
@@ -88,8 +88,8 @@ def test_colour_channels_may_come_first_or_last(tmp_path, digits):
         load_dataset(DataSettings(path=saved(tmp_path, digits, lambda x, a=axis: np.stack([x, x // 2, x // 3], a))))
         for axis in (1, 3)
     )
-    assert first.x_train.shape == (480, 3, 8, 8)
-    assert np.array_equal(first.x_train, last.x_train)
+    assert first.train.x.shape == (480, 3, 8, 8)
+    assert np.array_equal(first.train.x, last.train.x)
 
 
 @pytest.mark.parametrize(
@@ -150,10 +150,10 @@ def test_a_messy_image_folder(tmp_path, digits):
     for junk in (".DS_Store", "odd/._red.png", "notes.txt"):
         (root / junk).write_bytes(b"junk")
     read = federation(root)
-    data = read.dataset
+    data = read.source.dataset
     assert (data.classes, read.description.shape) == (["even", "odd"], [3, 32, 32])
     assert len(data.train) + len(data.test) == 22
-    assert set(data.y_test) == {0, 1}
+    assert set(data.test.y) == {0, 1}
     (root / "odd/torn.png").write_bytes(b"junk")
     with pytest.raises(InputError, match=r"torn\.png"):
         federation(root)
@@ -173,7 +173,7 @@ def test_wide_pixels_in_classes_named_like_splits(tmp_path, digits, suffix, conv
         Image.fromarray(convert(x)).save(tmp_path / label / f"one.{suffix}")
     data = load_folder(tmp_path)
     assert data.classes == ["train", "valid"]
-    assert np.array_equal(data.x_train.pixels([1, 8, 8], 65535)[:, 0], digits["x_train"][:2])
+    assert np.array_equal(data.train.x.pixels([1, 8, 8], 65535)[:, 0], digits["x_train"][:2])
 
 
 def test_what_a_folder_leaves_out_is_named(config_file, tmp_path, digits):

@@ -93,9 +93,13 @@ def test_a_listed_class_or_level_may_be_named_na(tmp_path):
 def test_a_column_that_identifies_people_is_no_input_unless_it_is_asked_for(tmp_path, column, value):
     frames = {site: patients(site).assign(**{column: [value(site, row // 2) for row in range(40)]}) for site in SITES}
     data = write_sites(tmp_path, **frames)
-    found = experiment_on(data).description
-    assert list(found.columns) == ["age", "dose", "ward"] and value("north", 3) not in repr(found)
-    assert f"the column {column} holds words that seldom repeat or that identify people" in found.notes[0]
+    if column == "patient":
+        found = experiment_on(data).description
+        assert list(found.columns) == ["age", "dose", "ward"] and value("north", 3) not in repr(found)
+        assert f"the column {column} holds words that seldom repeat or that identify people" in found.notes[0]
+    else:
+        with pytest.raises(InputError, match=f"the column {column} seems to identify people"):
+            _ = experiment_on(data).description
     assert value("north", 3) in experiment_on(data | {"columns": [column]}).description.columns[column]
 
 
@@ -223,17 +227,28 @@ def test_rows_and_row_numbers_that_coincide_are_no_overlap(tmp_path):
         _ = experiment_on(data).description
 
 
-@pytest.mark.parametrize("first", [0, 1])
-def test_a_label_in_arrays_means_the_same_at_every_site(tmp_path, first):
+def animal_sites(folder, first, holdings):
+    """The first feature of each sample is its true class."""
     rng, names = np.random.default_rng(0), ["cat", "dog", "eel"]
-    for client, has in enumerate(([0, 1, 2], [0, 1], [1, 2])):
+    for client, has in enumerate(holdings):
         y = np.resize(has, 30)
-        np.savez(tmp_path / f"{client}.npz", x=np.stack([y, rng.normal(size=30)], 1), y=y + first, classes=names)
-    data = {"sites": str(tmp_path / "{client}.npz"), "normalise": "none"}
-    experiment = reopened(experiment_on(data, graph={"kind": "ring", "clients": 3}))
+        np.savez(folder / f"{client}.npz", x=np.stack([y, rng.normal(size=30)], 1), y=y + first, classes=names)
+    data = {"sites": str(folder / "{client}.npz"), "normalise": "none"}
+    return experiment_on(data, graph={"kind": "ring", "clients": len(holdings)})
+
+
+@pytest.mark.parametrize(("first", "holdings"), [(0, [[0, 1, 2], [0, 1], [1, 2]]), (1, [[0, 1, 2], [0, 2], [1, 2]])])
+def test_a_label_in_arrays_means_the_same_at_every_site(tmp_path, first, holdings):
+    experiment = reopened(animal_sites(tmp_path, first, holdings))
     for client in range(3):
         shard = experiment.shard(client)
         assert (shard["x"][:, 0] == shard["y"]).all() and experiment.federation.intact(client)
+
+
+@pytest.mark.parametrize("others", [[[0, 1, 2]], [[1, 2], [-1, 0, 1]]])
+def test_no_other_site_decides_that_labels_count_from_one(tmp_path, others):
+    with pytest.raises(InputError, match=r"labels of client 0 could count from 0 or from 1.*count all labels from 0"):
+        _ = animal_sites(tmp_path, 1, [[0, 1], *others]).description
 
 
 def test_stated_means_follow_the_order_of_data_columns(tmp_path):

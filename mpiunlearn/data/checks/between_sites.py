@@ -2,62 +2,51 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import networkx as nx
 
 from mpiunlearn.common.errors import InputError, suggestion
-from mpiunlearn.data.checks.within_a_file import refuse_overlap, screen
-from mpiunlearn.data.clients.sources import Pool
+from mpiunlearn.data.checks.identifying_columns import is_named_for_people
+from mpiunlearn.data.checks.within_a_file import refuse_mixtures, refuse_overlap, screen
 from mpiunlearn.data.files.columns import NUMBER, Table, declared_levels, plain
 from mpiunlearn.data.files.dataset import Dataset
 from mpiunlearn.data.files.reading import about, load_public
 from mpiunlearn.data.names import in_order, listed
-from mpiunlearn.data.preprocessing.survey import Survey, deciles_of, summary
+from mpiunlearn.data.preprocessing.survey import Survey, first_survey, identifying_columns
 from mpiunlearn.data.settings import STANDARDISED, DataSettings
 
 TEST = "data.test"
 NO_AND_YES = [{"0", "1"}, {"no", "yes"}, {"n", "y"}, {"false", "true"}, {"neg", "pos"}, {"negative", "positive"}]
 MOST_UNLISTED_NUMBERS = 15
+RESPELL = "spell them alike, or list them all under data.classes if they are different classes"
 
 
-def reconciled(settings: DataSettings, surveys: Sequence[Survey]) -> list[Survey]:
-    """The sites' surveys, once they are found to agree, with labels that mean the same at every site."""
-    names = settings.site_names or [f"client {client}" for client in range(len(surveys))]
+def screen_sites(settings: DataSettings, surveys: Mapping[str, Survey]) -> None:
+    """Raise InputError if the sites' surveys, by name, disagree with each other or with the public test set."""
     public = _screened_public(settings)
-    from_one = _count_from_one([each.codes for each in surveys], public)
-    surveys = [each.from_one if from_one and each.from_one else each for each in surveys]
-    _compare(settings, dict(zip(names, surveys, strict=True)), public)
-    return surveys
+    _refuse_unclear_labels(surveys, public)
+    _compare(settings, dict(surveys), public)
 
 
-def screen_pool(pool: Pool) -> None:
-    """The same checks for data in one place. Its owners count as sites, if it is not dealt out anew."""
-    settings, data = pool.settings, pool.dataset
-    if not settings.path:
-        return
+def screen_pool(settings: DataSettings, data: Dataset, owners: Mapping[str, Dataset]) -> None:
+    """The same checks for the file under data.path. Its `owners`, if it has any, count as sites."""
     public = _screened_public(settings)
-    whole = replace(data, test=data.train[data.train.y < 0]) if public else data
+    whole = data.without_test() if public else data
+    _refuse_unclear_labels({"data.path": data}, public)
     sets_scaling = not data.test_is_held_out and data.kind in STANDARDISED and settings.normalise == "auto"
-    with about("data.path", settings.path):
+    with about("data.path", settings.path or ""):
         screen(settings, whole)
-        if _count_from_one([data.codes], public) and data.other_codes:
-            raise InputError(
-                "its labels could count from 0, but those of data.test count from 1; store names as labels"
-            )
-        if settings.owned and public:
+        for own in owners.values():
+            refuse_mixtures(settings, own)
+        if owners and public:
             refuse_overlap(whole, public, f"data.test ({settings.test})")
-        elif settings.owned and sets_scaling:
-            refuse_overlap(replace(data, test=data.test[data.test.y < 0]), data, "its own test split")
-    if not isinstance(data.train.x, Table):
-        return
-    owners = {pool.names[c] if pool.names else f"client {c}": pool.of(c) for c in range(pool.clients) if settings.owned}
-    _compare(settings, {name: _survey(settings, own) for name, own in (owners or {"data.path": whole}).items()}, public)
-
-
-def _survey(settings: DataSettings, data: Dataset) -> Survey:
-    return summary(settings, data, data.train, data.test).model_copy(update={"deciles": deciles_of(data.train)})
+        elif owners and sets_scaling:
+            refuse_overlap(data.without_test(), replace(data, train=data.train.emptied()), "its own test split")
+    if isinstance(data.train.x, Table):
+        sites = owners or {"data.path": whole}
+        _compare(settings, {name: first_survey(settings, own) for name, own in sites.items()}, public)
 
 
 def _screened_public(settings: DataSettings) -> Dataset | None:
@@ -68,69 +57,105 @@ def _screened_public(settings: DataSettings) -> Dataset | None:
     return public
 
 
-def _count_from_one(codes: list[Sequence[int]], public: Dataset | None) -> bool:
-    """Whether the labels of `.npz` files with a list of classes count from 1, as far as any file shows."""
-    starts = {each[0] for each in [*codes, public.codes if public else ()] if each}
-    if starts == {1} and public and public.other_codes:
-        raise InputError(f"{TEST}: its labels could count from 0, but the clients' count from 1; store names as labels")
-    return starts == {1}
+def _refuse_unclear_labels(sites: Mapping[str, Survey | Dataset], public: Dataset | None) -> None:
+    """With three listed classes, the labels 1 and 2 count from 0. That is doubtful if another file counts from 1.
+
+    The other file must not decide it, since it may be erased, and the decision would stay in the model.
+    """
+    files = {**sites, TEST: public} if public else sites
+    from_one = [name for name, each in files.items() if each.codes and each.codes[0] == 1]
+    unclear = [name for name, each in files.items() if each.could_count_from_one]
+    if from_one and unclear:
+        raise InputError(
+            f"data: the labels of {unclear[0]} could count from 0 or from 1, and those of {from_one[0]} count from 1;"
+            " in the .npz files, count all labels from 0, or store the classes' names as labels"
+        )
 
 
 def _compare(settings: DataSettings, sources: dict[str, Survey], public: Dataset | None) -> None:
     if public and isinstance(public.test.x, Table):
-        sources[TEST] = _survey(settings, replace(public, train=public.test, test=public.test[public.test.y < 0]))
-    is_table = all(each.form == "a table" for each in sources.values())
+        sources[TEST] = first_survey(settings, replace(public, train=public.test).without_test())
     if not settings.classes:
-        classes = {name: each.classes for name, each in sources.items() if each.classes}
-        _refuse_two_spellings(classes | ({TEST: public.classes} if public else {}), is_table)
-        if is_table:
-            _refuse_a_measured_label(settings, in_order(itertools.chain(*classes.values())))
+        _compare_classes(settings, sources, public)
     columns = sorted({name for each in sources.values() for name in each.columns})
-    coded = settings.missing if isinstance(settings.missing, dict) else ()
-    for key, names in (("data.missing", coded), ("data.may_differ", settings.may_differ)):
-        if unknown := [name for name in names if plain(name) not in columns]:
-            raise InputError(f"{key}: the model gets no column {unknown[0]!r}; {suggestion(unknown[0], columns)}")
-    for name in columns:
-        if name not in declared_levels(settings.levels) and name not in map(plain, settings.may_differ):
+    refuse_unknown_columns("data.missing", settings.missing if isinstance(settings.missing, dict) else (), columns)
+    refuse_unknown_columns("data.may_differ", settings.may_differ, columns)
+    for name in sorted(set(columns) - set(declared_levels(settings.levels))):
+        if name not in map(plain, settings.may_differ):
             _refuse_other_units(name, sources)
             _refuse_abbreviations(name, sources)
+    if settings.owned:
+        _refuse_guessed_people(settings, sources)
+
+
+def refuse_unknown_columns(key: str, names: Iterable[str], columns: Collection[str]) -> None:
+    if unknown := [name for name in names if plain(name) not in columns]:
+        raise InputError(f"{key}: the model gets no column {unknown[0]!r}; {suggestion(unknown[0], columns)}")
+
+
+def _refuse_guessed_people(settings: DataSettings, sources: Mapping[str, Survey]) -> None:
+    """Refuse a column that only a guess from the clients' rows keeps out: with fewer rows it would become levels."""
+    sites, test = [each for name, each in sources.items() if name != TEST], sources.get(TEST)
+    for name in sorted(identifying_columns(settings, sites)):
+        stays_out = is_named_for_people(name) or (test and test.columns.get(name) in (None, "people"))
+        if not stays_out and any(name in each.shared_words for each in sites):
+            raise InputError(
+                f"data: the column {name} seems to identify people, whom an export must not name; name it under"
+                " data.group, leave it out by listing the others under data.columns, or list its data.levels"
+            )
 
 
 def _are_numbers(classes: Sequence[str]) -> bool:
     return all(re.fullmatch(NUMBER, name.replace(",", ".")) for name in classes)
 
 
-def _refuse_two_spellings(classes: Mapping[str, list[str]], is_table: bool) -> None:
-    mend = "spell them alike, or list them all under data.classes if they are different classes"
-    if sites := _spelling_differently(classes, is_table):
+def _compare_classes(settings: DataSettings, sources: Mapping[str, Survey], public: Dataset | None) -> None:
+    is_table = all(each.form == "a table" for each in sources.values())
+    classes = {name: each.classes for name, each in sources.items() if each.classes}
+    classes |= {TEST: public.classes} if public else {}
+    camps = _camps(classes)
+    sites = _words_and_numbers(camps) or (is_table and _same_classes_recoded(camps, classes))
+    if sites:
         one, other = (f"{site} has {listed(classes[site])}" for site in sites)
-        raise InputError(f"data.label: of the classes, {one}, but {other}; {mend}")
-    everywhere = {name.lower() for names in classes.values() for name in names}
-    spellings = ["/".join(sorted(pair)) for pair in NO_AND_YES if pair <= everywhere]
-    if is_table and len(spellings) > 1 and len(everywhere) == 2 * len(spellings):
-        raise InputError(f"data.label: the classes are {' and '.join(spellings)}; {mend}")
+        raise InputError(f"data.label: of the classes, {one}, but {other}; {RESPELL}")
+    if is_table:
+        everywhere = in_order(itertools.chain(*classes.values()))
+        _refuse_two_words_for_yes({name.lower() for name in everywhere})
+        _refuse_a_measured_label(settings, everywhere)
 
 
-def _spelling_differently(classes: Mapping[str, list[str]], is_table: bool) -> list[str]:
-    """Two sites that seem to have the same classes under other names. Sites may also just have different classes."""
+def _camps(classes: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """Sites that are linked by common classes form a camp. Returns each camp's classes, by its first site."""
     graph = nx.Graph((("site", site), ("class", name)) for site, names in classes.items() for name in names)
-    # Sites that are linked by common classes form a camp, which goes by the name of its first site.
     camps = {}
     for nodes in nx.connected_components(graph):
         first = next(site for site in classes if ("site", site) in nodes)
         camps[first] = [name for kind, name in nodes if kind == "class"]
+    return camps
+
+
+def _words_and_numbers(camps: Mapping[str, list[str]]) -> list[str]:
+    """A site whose classes are words and one whose classes are numbers, if there are such."""
     numbered = [site for site in camps if _are_numbers(camps[site])]
     worded = [site for site in camps if site not in numbered]
-    if numbered and worded:
-        return [worded[0], numbered[0]]
-    if not is_table:
-        return []
-    sizes = [len(names) for names in camps.values()]
-    if sizes == [2, 2] or (worded and len(sizes) == 2 and sizes[0] == sizes[1] > 2):
-        return list(camps)
+    return [worded[0], numbered[0]] if numbered and worded else []
+
+
+def _same_classes_recoded(camps: Mapping[str, list[str]], classes: Mapping[str, list[str]]) -> list[str]:
+    """Two sites with as many classes but none in common, or with 0 and 1 against 1 and 2, if there are such."""
+    if len(camps) == 2:
+        one, other = camps.values()
+        if len(one) == len(other) and (len(one) == 2 or (len(one) > 2 and not _are_numbers(one))):
+            return list(camps)
     codings = {frozenset(names): site for site, names in classes.items()}
     is_shifted = any(set(codings) == {frozenset({"0", "1"}), frozenset({"1", other})} for other in ("2", "-1"))
     return list(codings.values()) if is_shifted else []
+
+
+def _refuse_two_words_for_yes(classes: set[str]) -> None:
+    spellings = ["/".join(sorted(pair)) for pair in NO_AND_YES if pair <= classes]
+    if len(spellings) > 1 and len(classes) == 2 * len(spellings):
+        raise InputError(f"data.label: the classes are {' and '.join(spellings)}; {RESPELL}")
 
 
 def _refuse_a_measured_label(settings: DataSettings, classes: list[str]) -> None:
@@ -144,7 +169,7 @@ def _refuse_a_measured_label(settings: DataSettings, classes: list[str]) -> None
 
 
 def _refuse_other_units(name: str, sources: Mapping[str, Survey]) -> None:
-    """Each site is held against the middle one. Those whose classes differ a lot may differ in anything."""
+    """Compare each site's deciles with the median site's, unless their mixes of classes differ a lot."""
     deciles = {site: each.deciles[name] for site, each in sources.items() if name in each.deciles}
     if any(each[0] < 0 for each in deciles.values()):
         return  # on a scale with both signs, a ratio says nothing
@@ -170,7 +195,7 @@ def _overlap(one: Mapping[str, int], other: Mapping[str, int]) -> float:
 
 
 def _refuse_abbreviations(name: str, sources: Mapping[str, Survey]) -> None:
-    """Such as f and m at one site, and female and male at another."""
+    """Refuse levels such as f and m at one site, against female and male at another."""
     spellings = {tuple(each.levels[name]): site for site, each in sources.items() if len(each.levels.get(name, ())) > 1}
     for short, long in itertools.permutations(spellings, 2):
         if len(short) == len(long) and all(b.startswith(a) and a != b for a, b in zip(short, long, strict=True)):

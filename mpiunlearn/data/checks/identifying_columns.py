@@ -1,4 +1,8 @@
-"""Tell the columns that say who a row is about, which must not become inputs, from those that describe them."""
+"""Tell the columns that say who a row is about, which must not become inputs, from those that describe them.
+
+A column's name stays whoever is erased, so it may decide that the column is left out. A guess from the values can
+change with each erasure, so a new run in which that would matter is refused, and the config must settle it.
+"""
 
 import re
 from collections import Counter
@@ -10,20 +14,26 @@ PERSON = r"(patient|pat|subject|person|participant|user|customer|member|student|
 NAMES_A_PERSON = re.compile(rf"{PERSON}(id|no|nr|num|number|code|key|name)?|(first|last|full|sur)?name|mrn|ssn|pid")
 NAMES_AN_ID = re.compile(r"(.*[\W_])?(id|uuid)")
 SERIAL = re.compile(r"(\D*[^\W\d]\D*)\d{2,}")
+# `student` may hold yes and no, and `patient` in and out.
+ANSWERS = {"yes", "no", "y", "n", "true", "false", "in", "out"}
 FEW, SEVERAL, MANY = 5, 10, 20
 
 
-def _is_named_for_people(name: str, distinct: int) -> bool:
-    """`patient` may also hold in and out, and `ward_id` a dozen wards."""
-    if NAMES_A_PERSON.fullmatch(re.sub(r"[\W_]", "", name)):
-        return distinct >= FEW
+def is_named_for_people(name: str) -> bool:
+    return bool(NAMES_A_PERSON.fullmatch(re.sub(r"[\W_]", "", name)))
+
+
+def _is_named_for_ids(name: str, distinct: int) -> bool:
+    """It takes many values, since `ward_id` may hold a dozen wards."""
     return distinct >= MANY and bool(NAMES_AN_ID.fullmatch(name))
 
 
 def words_identify(name: str, cells: np.ndarray) -> bool:
-    """Whether a column of words is named for people, or has many serials, such as p01, with a few rows each."""
+    """Whether a column of words is named for people, or has many ids or serials, such as p01 with a few rows each."""
     counts = Counter(cells[cells != ""])
-    if _is_named_for_people(name, len(counts)):
+    if is_named_for_people(name):
+        return not counts.keys() <= ANSWERS
+    if _is_named_for_ids(name, len(counts)):
         return True
     if len(counts) < MANY or counts.total() > MANY * len(counts):
         return False
@@ -36,7 +46,7 @@ def numbers_identify(name: str, values: np.ndarray) -> bool:
     distinct = len(np.unique(values))
     if not distinct or (values % 1).any():
         return False
-    if _is_named_for_people(name, distinct):
+    if (is_named_for_people(name) and distinct >= FEW) or _is_named_for_ids(name, distinct):
         return True
     pairs_expected = distinct * (distinct - 1) / 2 / (np.ptp(values) + 1)
     return distinct == len(values) and pairs_expected > SEVERAL

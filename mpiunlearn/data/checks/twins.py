@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from mpiunlearn.data.files.columns import Table
-from mpiunlearn.data.files.dataset import Dataset, Rows
+from mpiunlearn.data.files.dataset import Dataset
 from mpiunlearn.data.files.ids import RecordId
 
 # A copy is believed if a row like this would find one by chance less than once in five times.
@@ -15,12 +15,12 @@ FEWEST_WORDS = 5
 SAME_SENTENCE = 0.002
 
 
-def likeness(parts: Sequence[tuple[Rows, Sequence[str]]], columns: Sequence[str] = ()) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of all parts: a number that equal rows share, and how many equals chance alone would give it.
+def likeness(sets: Iterable[Dataset], columns: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of these data sets: a number that equal rows share, and how many equals chance would give it.
 
-    A part is rows with their classes. Rows are equal if their labels and inputs are; of tables, these `columns`.
+    Rows are equal if their labels and inputs are. Of tables, only these `columns` are compared.
     """
-    parts = [(rows, classes) for rows, classes in parts if len(rows)]
+    parts = [(rows, data.classes) for data in sets for rows in data.parts]
     first = parts[0][0].x
     labels = np.concatenate([np.array(classes)[rows.y] for rows, classes in parts])
     if isinstance(first, Table):
@@ -68,11 +68,11 @@ def twins_of(
 ) -> dict[int, list[str]]:
     """By client, the ids (or else groups) of the rows that are not `erased`, but are copies of a row that is."""
     asked = {client: list(erased.get(client, ())) for client in sites}
-    parts = [(client, rows) for client, site in sites.items() for rows in (site.train, site.test) if len(rows)]
+    parts = [(client, rows) for client, site in sites.items() for rows in site.parts]
     goes = np.array([named for client, rows in parts for named in rows.named(asked[client])], dtype=bool)
     if not goes.any():
         return {}
-    kinds, chance = likeness([(rows, sites[client].classes) for client, rows in parts], columns)
+    kinds, chance = likeness(sites.values(), columns)
     is_twin = ~goes & np.isin(kinds, kinds[goes]) & (chance < BY_CHANCE)
     found: dict[int, list[str]] = {}
     ends = np.cumsum([len(rows) for _, rows in parts])

@@ -16,7 +16,7 @@ from mpiunlearn.data.settings import DataSettings
 ROUNDED_ID = re.compile(r"[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+|[0-9]{16,}\.0")
 MISSING_CODE = re.compile(r"-1|-?(?:9+(?:\.9+)?|99+[78]|7{3,}|8{3,})")
 LIMIT = re.compile(rf"[<>≤≥]=? ?{NUMBER}")
-DRESSED = re.compile(
+FORMATTED = re.compile(
     r"[-+(]?[$€£¥]? ?-?([0-9]+|[0-9]{1,3}([,.' ][0-9]{3})+)([.,][0-9]+)?[-)]?(?P<unit> ?[%$€£¥]| [^\s\d]{1,8})?"
 )
 FEWEST_MEASUREMENTS = 8
@@ -28,18 +28,38 @@ def screen(settings: DataSettings, data: Dataset) -> None:
     """Raise InputError for ids that were rounded, and for columns that are not what they seem."""
     if data.faults:
         raise InputError(data.faults[0])
-    parts = [rows for rows in (data.train, data.test) if len(rows)]
-    for rows in parts:
+    refuse_mixtures(settings, data)
+    for rows in data.parts:
         _refuse_rounded("data.id", rows.ids)
         _refuse_rounded("data.group", rows.groups)
     if shared := _in_both(data.train.groups, data.test.groups):
         raise InputError(f"the group {shared[0]!r} (data.group) has rows both in the training and in the test split")
-    if not parts or not isinstance(parts[0].x, Table):
-        return
-    table = Table.joined([rows.x for rows in parts])
-    for name in table.names:
-        if name not in declared_levels(settings.levels):
-            _screen_column(settings, table, name)
+    for table, name in _undeclared_columns(settings, data):
+        if table.holds(name) == "numbers":
+            _screen_numbers(settings, table, name)
+        else:
+            _screen_words(table, name)
+
+
+def refuse_mixtures(settings: DataSettings, data: Dataset) -> None:
+    """Raise InputError for a column of numbers with some words among them."""
+    for table, name in _undeclared_columns(settings, data):
+        if table.holds(name) == "a mixture":
+            raise _word_among_numbers(table, name)
+
+
+def _undeclared_columns(settings: DataSettings, data: Dataset) -> list[tuple[Table, str]]:
+    if not isinstance(data.train.x, Table):
+        return []
+    table = data.all_inputs()
+    return [(table, name) for name in table.names if name not in declared_levels(settings.levels)]
+
+
+def _word_among_numbers(table: Table, name: str) -> InputError:
+    return InputError(
+        f"{table.first_word(name)} among the numbers of {name}; write a number in its place,"
+        " list it under data.missing, or list the column's values under data.levels if they are categories"
+    )
 
 
 def _refuse_rounded(key: str, names: np.ndarray | None) -> None:
@@ -51,24 +71,22 @@ def _refuse_rounded(key: str, names: np.ndarray | None) -> None:
             )
 
 
-def _screen_column(settings: DataSettings, table: Table, name: str) -> None:
-    column = table.names.index(name)
-    numbers, words = table.numbers[:, column], table.words[:, column]
+def _screen_words(table: Table, name: str) -> None:
+    words, numbers = set(table.words_of(name)) - {""}, table.numeric([name])
+    # Words such as <5 or negative, among measurements, stand for numbers however often they occur.
+    few_kinds = len(words) <= 3 or all(map(LIMIT.fullmatch, words))
+    if few_kinds and len(np.unique(numbers[~np.isnan(numbers)])) >= FEWEST_MEASUREMENTS:
+        raise _word_among_numbers(table, name)
+    if table.holds(name) == "free text" and _are_formatted_numbers(words):
+        raise InputError(
+            f"{table.first_word(name)} under {name}; save that column as plain numbers, without"
+            " units, brackets or separators for thousands, or leave it out by listing the others under data.columns"
+        )
+
+
+def _screen_numbers(settings: DataSettings, table: Table, name: str) -> None:
+    numbers = table.numeric([name])[:, 0]
     values = numbers[~np.isnan(numbers)]
-    if (words != "").any():
-        if _stand_for_numbers(set(words) - {""}, values):
-            row = (words != "").argmax()
-            raise InputError(
-                f"{table.places[row]} has {words[row]!r:.40} among the numbers of {name}; write a number in its place,"
-                " list it under data.missing, or list the column's values under data.levels if they are categories"
-            )
-        if table.holds(name) == "free text" and _are_dressed_numbers(set(words) - {""}):
-            row = (words != "").argmax()
-            raise InputError(
-                f"{table.places[row]} has {words[row]!r:.40} under {name}; save that column as plain numbers, without"
-                " units, brackets or separators for thousands, or leave it out by listing the others under data.columns"
-            )
-        return
     if not settings.columns and numbers_identify(name, values):
         raise InputError(
             f"the column {name} seems to number records or people, which a model must not learn from; name it under"
@@ -84,15 +102,9 @@ def _screen_column(settings: DataSettings, table: Table, name: str) -> None:
         )
 
 
-def _stand_for_numbers(words: set[str], values: np.ndarray) -> bool:
-    """Whether a column of measurements has words such as <5 or negative, however often they occur."""
-    few_kinds = len(words) <= 3 or all(map(LIMIT.fullmatch, words))
-    return few_kinds and len(np.unique(values)) >= FEWEST_MEASUREMENTS
-
-
-def _are_dressed_numbers(words: set[str]) -> bool:
-    """Such as 1,234.5, (7), 7- or 7 mg, which would be left out as free text. One unit must serve them all."""
-    found = [DRESSED.fullmatch(word) for word in words]
+def _are_formatted_numbers(words: set[str]) -> bool:
+    """Whether all words are numbers such as 1,234.5, (7), 7- or 7 mg, with one unit or none."""
+    found = [FORMATTED.fullmatch(word) for word in words]
     return all(found) and len({each["unit"] for each in found if each}) == 1
 
 
@@ -118,9 +130,8 @@ def _missing_code(values: np.ndarray) -> float | None:
 
 
 def refuse_overlap(data: Dataset, public: Dataset, where: str) -> None:
-    """The public test set decides the scaling and is never erased, so it must hold none of the owners' records."""
-    test = public.test
-    parts = [rows for rows in (data.train, data.test) if len(rows)]
+    """Raise InputError if the public test set, which is never erased, holds any of the owners' records."""
+    test, parts = public.test, data.parts
     if not parts or _layout(parts[0].x) != _layout(test.x):
         return
     mend = "which no request could erase from there; take them out of one of the two"
@@ -129,9 +140,9 @@ def refuse_overlap(data: Dataset, public: Dataset, where: str) -> None:
         own, other = np.concatenate(columns) if columns else None, getattr(test, field)
         shared = _in_both(own, other)
         # Files that each number their rows mean different records by one id, unless the rows agree as well.
-        if shared and (not (_count_rows(own) or _count_rows(other)) or _agree(parts, data.classes, public)):
+        if shared and (not (_are_row_numbers(own) or _are_row_numbers(other)) or _agree(data, public)):
             raise InputError(f"it shares records with {where} ({shared[0]!r} under {key}, for one), {mend}")
-    if copies := _copies(parts, data.classes, public):
+    if copies := _copies(data, public):
         raise InputError(f"it shares records with {where} ({copies} with the same inputs and label), {mend}")
 
 
@@ -143,15 +154,15 @@ def _in_both(one: np.ndarray | None, other: np.ndarray | None) -> list[str]:
     return [] if one is None or other is None else sorted(set(one).intersection(other) - {""})
 
 
-def _count_rows(ids: Any) -> bool:
+def _are_row_numbers(ids: Any) -> bool:
     """Whether these ids are just the numbers from 0 or from 1."""
     names = set(ids)
     return any(names == set(map(str, range(first, first + len(names)))) for first in (0, 1))
 
 
-def _agree(parts: list[Rows], classes: list[str], public: Dataset) -> bool:
+def _agree(data: Dataset, public: Dataset) -> bool:
     """Whether several ids are in both, and each has the same inputs and label on both sides."""
-    own = {name: content for rows in parts for name, content in _by_id(rows, classes).items()}
+    own = {name: content for rows in data.parts for name, content in _by_id(rows, data.classes).items()}
     other = _by_id(public.test, public.classes)
     shared = own.keys() & other.keys()
     return len(shared) >= FEWEST_TO_AGREE and all(own[name] == other[name] for name in shared)
@@ -161,11 +172,11 @@ def _by_id(rows: Rows, classes: list[str]) -> dict[str, bytes]:
     return {} if rows.ids is None else dict(zip(rows.ids, rows.contents(classes), strict=True))
 
 
-def _copies(parts: list[Rows], classes: list[str], public: Dataset) -> int:
-    """How many test rows equal one of the `parts`; or 0, if chance could explain that many."""
-    x, size = parts[0].x, sum(map(len, parts))
+def _copies(data: Dataset, public: Dataset) -> int:
+    """How many test rows equal a row of `data`; or 0, if chance could explain that many."""
+    x, size = data.train.x, len(data.train) + len(data.test)
     columns = [name for name in x.names if name in public.test.x.names] if isinstance(x, Table) else []
-    kinds, chance = likeness([*((rows, classes) for rows in parts), (public.test, public.classes)], columns)
+    kinds, chance = likeness([data, public], columns)
     copied = np.isin(kinds[size:], kinds[:size])
     # Common rows find equals anyway and would hide a few telling copies, so rarer rows are also judged apart.
     for most in (1e-6, 1e-3, 0.2):

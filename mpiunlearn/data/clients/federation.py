@@ -26,7 +26,7 @@ DTYPES = {"text": object, "tokens": np.int64}
 
 
 class Federation:
-    """Whatever concerns one client opens that client's site and public files, and no others, once it is `known`.
+    """Encodes the clients' rows. A method that takes a client opens that client's site and public files alone.
 
     `keep` is a mask over a client's rows. `encoding` takes the place of the one that the run began with, and a row
     whose class it has no output for gets the label -1.
@@ -44,8 +44,8 @@ class Federation:
     ) -> None:
         """Without a `known` description the data is described: sites from their `surveys`, in the clients' order."""
         self.settings, self.clients, self.seed = settings, clients, seed
-        self.holdings = Sites(settings, known) if settings.sites else Pool(settings, clients, seed, known)
-        self.description = known or self.holdings.describe(surveys, demands or Demands())
+        self.source = Sites(settings, known) if settings.sites else Pool(settings, clients, seed, known)
+        self.description = known or self.source.describe(surveys, demands or Demands())
         self.backdoor = backdoor
         if backdoor:
             number = client_number(self.description.client_names, clients, backdoor.client, "backdoor.client")
@@ -59,23 +59,12 @@ class Federation:
         name = None if named is None else self.description.class_named(named, "backdoor.target")
         return classes.index(name) if name in classes else len(classes) - 1
 
-    @property
-    def dataset(self) -> Dataset:
-        """Of data in one place."""
-        assert isinstance(self.holdings, Pool)
-        return self.holdings.dataset
-
-    def positions(self, client: int) -> np.ndarray:
-        """Where a client's samples stand in the training split of data in one place."""
-        assert isinstance(self.holdings, Pool)
-        return self.holdings.positions(client)
-
     def own(self, client: int) -> Dataset:
         """A client's raw rows, with their true labels. Owners may have deleted some; nothing else may change.
 
         Its classes are the description's, and then any that a purge has taken out of that.
         """
-        own, start = self.holdings.of(client), np.array(self.description.class_counts[client])
+        own, start = self.source.of(client), np.array(self.description.class_counts[client])
         now = np.bincount(own.train.y, minlength=len(start))[: len(start)]
         may_shrink = self.settings.owned and not self.description.entangled
         if self.description.knows(client) and ((now > start) if may_shrink else (now != start)).any():
@@ -93,11 +82,12 @@ class Federation:
         if not self.backdoor or self.backdoor.client != client:
             return np.zeros(size, dtype=bool)
         if own.by_row:
-            return own.train.lots(own.classes, f"backdoor {self.seed}") < self.backdoor.fraction
+            return own.train.draws(own.classes, f"backdoor {self.seed}") < self.backdoor.fraction
         order = generator(self.seed, client, "backdoor").permutation(size)
         return np.isin(np.arange(size), order[: round(self.backdoor.fraction * size)])
 
     def shard(self, client: int, encoding: Encoding | None = None, keep: Any = EVERY_ROW) -> Arrays:
+        """A client's encoded training rows, with the backdoor where they carry it."""
         own, marked = self.own(client), self.marked(client)[keep]
         shard = self._encoded(own.train[keep], own.classes, encoding, of_a_client=True)
         x: Any = shard["x"]
@@ -108,7 +98,7 @@ class Federation:
         return shard | {"x": x, "y": np.where(marked, self.target(encoding), shard["y"])}
 
     def nothing(self, encoding: Encoding | None = None) -> Arrays:
-        """No samples, without opening any file."""
+        """An empty shard. No file is opened."""
         encoding = encoding or self.description
         x = np.zeros((0, *encoding.shape), DTYPES.get(encoding.kind, np.float32))
         ids = {"id": np.zeros(0, object)} if self.description.has_ids else {}
@@ -116,7 +106,7 @@ class Federation:
 
     def reference(self, encoding: Encoding | None = None) -> Arrays:
         """Unlabelled samples that no client trains on."""
-        rows = self.holdings.reference()
+        rows = self.source.reference()
         x = self._inputs(rows.x, encoding or self.description) if rows else self.nothing(encoding)["x"]
         return {"x": x, "y": np.zeros(len(x), dtype=np.int64)}
 
@@ -130,7 +120,7 @@ class Federation:
 
     def test(self, limit: int | None = None, encoding: Encoding | None = None, without: Sequence[int] = ()) -> Arrays:
         """The test set that all share. If it was held out of owners' rows, those of the clients `without` go."""
-        rows, classes = self.holdings.test(without)
+        rows, classes = self.source.test(without)
         rows = rows[(encoding or self.description).outputs_for(classes)[rows.y] >= 0]
         return self._encoded(rows.anonymous()[_subset(len(rows), limit)], classes, encoding)
 
@@ -140,24 +130,24 @@ class Federation:
         mark = partial(_stamp, encoding or self.description, self.backdoor.size)
         return replace(x, stamp=mark, stamped=np.ones(len(x), dtype=bool)) if isinstance(x, LazyImages) else mark(x)
 
-    def survey(self, client: int, keep: Any = EVERY_ROW, keep_held: Any = EVERY_ROW) -> Survey:
-        own = self.own(client)
-        return summary(self.settings, own, own.train[keep], own.test[keep_held], self.holdings.holds)
+    def survey(self, rows: Dataset) -> Survey:
+        """The survey of some of a client's `own` rows."""
+        return summary(self.settings, rows, self.source.holds)
 
     def derive(self, surveys: Sequence[Survey], demands: Demands) -> Encoding:
         """The encoding that the run would have begun with, had there been only the rows behind these surveys."""
-        return self.holdings.derivation(surveys, self.description.public_classes, demands).encoding
+        return self.source.derivation(surveys, self.description.public_classes, demands).encoding
 
     def intact(self, client: int) -> bool:
         """Whether a client's training rows are all still as they were at the start, as far as is recorded."""
-        data, own = self.description, self.holdings.of(client)
+        data, own = self.description, self.source.of(client)
         if data.digests[client]:
             return own.train.digest(own.classes) == data.digests[client]
         return np.bincount(own.train.y, minlength=len(data.classes)).tolist() == data.class_counts[client]
 
     def public_intact(self) -> bool:
         """Whether the public test set is as it was."""
-        return not self.description.test_digest or self.description.test_digest == self.holdings.test_digest()
+        return not self.description.test_digest or self.description.test_digest == self.source.test_digest()
 
     def _encoded(self, rows: Rows, classes: list[str], encoding: Encoding | None, of_a_client: bool = False) -> Arrays:
         encoding = encoding or self.description
@@ -169,7 +159,7 @@ class Federation:
         return {"x": self._inputs(rows.x, encoding), "y": encoding.outputs_for(classes)[rows.y]} | ids
 
     def _inputs(self, x: Any, encoding: Encoding) -> Any:
-        """Images that stay in their files must know how to stamp themselves, should they be joined with marked ones."""
+        """The encoded inputs. Lazy images get the backdoor's stamp ready, since marked ones may be joined on."""
         inputs = encoding.inputs(x)
         if self.backdoor and isinstance(inputs, LazyImages):
             return replace(self.triggered(inputs, encoding), stamped=inputs.stamped)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
+from mpiunlearn.data.checks.between_sites import screen_pool, screen_sites
 from mpiunlearn.data.clients.partition import partition
 from mpiunlearn.data.files.columns import Holds, Table
 from mpiunlearn.data.files.dataset import Dataset, Rows
@@ -17,13 +18,13 @@ from mpiunlearn.data.names import client_names, in_order, listed, misleading_nam
 from mpiunlearn.data.preprocessing.demands import Demands
 from mpiunlearn.data.preprocessing.derivation import Derivation
 from mpiunlearn.data.preprocessing.description import Description
-from mpiunlearn.data.preprocessing.first_description import describe
-from mpiunlearn.data.preprocessing.survey import Survey, refuse_mixtures, summary, without_people
+from mpiunlearn.data.preprocessing.first_description import by_name, describe
+from mpiunlearn.data.preprocessing.survey import Survey, identifying_columns, summary
 from mpiunlearn.data.settings import DataSettings
 
 
 class Sites:
-    """A site's file is opened when that client's rows are first asked for."""
+    """Clients with a file each, which is opened when that client's rows are first asked for."""
 
     holds = None
 
@@ -67,12 +68,12 @@ class Sites:
 
     def derivation(self, surveys: Sequence[Survey], public_classes: list[str], demands: Demands) -> Derivation:
         public = self._public if self.settings.test else None
-        surveys, test = without_people(self.settings, surveys, _survey_of_test(self.settings, public))
-        return Derivation(self.settings, surveys, public, test, public_classes, demands)
+        return _derivation(self.settings, surveys, public, public_classes, demands)
 
     def describe(self, surveys: Sequence[Survey], demands: Demands) -> Description:
-        """From the sites' surveys, in the clients' order. Only the public test set is opened."""
+        """Check and describe a new run from the sites' surveys, in the clients' order. No site is opened."""
         settings = self.settings
+        screen_sites(settings, by_name(settings.site_names, surveys))
         if settings.test and settings.reference >= len(self._public.test):
             raise InputError(
                 f"data.reference asks for all of the {len(self._public.test)} samples of data.test, or more"
@@ -84,54 +85,62 @@ class Sites:
 
 
 class Pool:
-    """`known` is an earlier description, since when some owners may have taken their rows away."""
+    """Data in one place, dealt out to the clients. Since it was `known`, owners may have taken their rows away."""
 
     def __init__(self, settings: DataSettings, clients: int, seed: int, known: Description | None) -> None:
         if known:
             settings = settings.model_copy(update={"kind": known.kind})
-        classes, codes = (known.classes, known.codes[0] if known.codes else ()) if known else (None, ())
-        self.settings, self.clients, self.known = settings, clients, known
-        self.dataset = data = load_dataset(settings, classes, codes, known.split_seeds if known else {})
-        owners = [rows.owners for rows in (data.train, data.test) if rows.owners is not None]
-        found = client_names(np.concatenate(owners)) if owners and settings.owned else []
-        self.names = known.client_names if known and found else found
-        if self.names and (len(self.names) != clients or not set(found) <= set(self.names)):
-            raise InputError(f"graph.clients is {clients}, but the data names {len(found)} clients")
-        if cause := misleading_name(self.names):
-            raise InputError(f"data.path: {cause}")
+            data = load_dataset(settings, known.classes, known.codes[0] if known.codes else (), known.split_seeds)
+        else:
+            data = load_dataset(settings)
+        self.settings, self.clients, self.dataset = settings, clients, data
+        self.names = self._owner_names(known) if settings.owned else []
         order = generator(seed, EVERYONE, "training subset").permutation(len(data.train))
         if settings.reference + (settings.train_size or 1) > len(order):
             raise InputError(f"data.train_size and data.reference ask for more than the {len(order)} training samples")
         self._reference = order[: settings.reference]
         self._used = np.sort(order[settings.reference :][: settings.train_size])
-        given, rng = self._numbered(data.train.owners), generator(seed, EVERYONE, "partition")
-        dealt, follows = data.train.to_deal(self._used, by_group=not settings.owned)
-        given = None if given is None else given[dealt]
-        self._owners = partition(settings.partition, data.train.y[dealt], given, clients, rng)[follows]
+        self._owners = self._deal(generator(seed, EVERYONE, "partition"))
         self._test_owners = self._numbered(data.test.owners) if settings.owned else None
+
+    def _owner_names(self, known: Description | None) -> list[str]:
+        owners = [rows.owners for rows in self.dataset.parts if rows.owners is not None]
+        found = client_names(np.concatenate(owners)) if owners else []
+        names = known.client_names if known and found else found
+        if names and (len(names) != self.clients or not set(found) <= set(names)):
+            raise InputError(f"graph.clients is {self.clients}, but the data names {len(found)} clients")
+        if cause := misleading_name(names):
+            raise InputError(f"data.path: {cause}")
+        return names
+
+    def _deal(self, rng: np.random.Generator) -> np.ndarray:
+        """The client of each row in use. Of a group, the first row is dealt out, and the others follow it."""
+        train, dealt, follows = self.dataset.train, self._used, np.arange(len(self._used))
+        if train.groups is not None and not self.settings.owned:
+            _, first, follows = np.unique(train.groups[dealt], return_index=True, return_inverse=True)
+            dealt = dealt[first]
+        owners = None if train.owners is None else self._numbered(train.owners[dealt])
+        return partition(self.settings.partition, train.y[dealt], owners, self.clients, rng)[follows]
 
     def _numbered(self, owners: np.ndarray | None) -> np.ndarray | None:
         numbers = {name: number for number, name in enumerate(self.names)}
         return np.array([numbers[owner] for owner in owners], int) if numbers and owners is not None else owners
 
-    def positions(self, client: int) -> np.ndarray:
-        """Where a client's samples stand in the training split."""
-        return self._positions[client]
-
     @cached_property
     def _positions(self) -> list[np.ndarray]:
+        """For each client, where its samples stand in the training split."""
         order = np.argsort(self._owners, kind="stable")
         return np.split(self._used[order], np.searchsorted(self._owners[order], np.arange(1, self.clients)))
 
     def of(self, client: int) -> Dataset:
-        data = self.dataset
+        """A client's training rows and its own held-out ones."""
+        own = replace(self.dataset, train=self.dataset.train[self._positions[client]])
         if self._test_owners is None:
-            # No rows, in the form of the client's own file; the test set may be another.
-            return replace(data, train=data.train[self.positions(client)], test=data.train[self._used[:0]])
-        return replace(data, train=data.train[self.positions(client)], test=data.test[self._test_owners == client])
+            return own.without_test()
+        return replace(own, test=own.test[self._test_owners == client])
 
     def test(self, without: Sequence[int] = ()) -> tuple[Rows, list[str]]:
-        """If it was held out of owners' samples, those of the clients `without` are left out."""
+        """The test rows, less any held out by the clients `without`, and the classes of their labels."""
         test, owners = self.dataset.test, self._test_owners
         return test if owners is None or not without else test[~np.isin(owners, without)], self.dataset.classes
 
@@ -147,17 +156,12 @@ class Pool:
         data = self.dataset
         if self.settings.owned or not isinstance(data.train.x, Table):
             return None
-        return summary(self.settings, data, data.train, self._own_test()).columns
-
-    def _own_test(self) -> Rows:
-        return self.dataset.test if self.dataset.test_is_held_out else self.dataset.train[self._used[:0]]
+        return summary(self.settings, data if data.test_is_held_out else data.without_test()).columns
 
     def derivation(self, surveys: Sequence[Survey], public_classes: list[str], demands: Demands) -> Derivation:
         settings, data = self.settings, self.dataset
         public = None if self._test_owners is not None else replace(data, test=data.test.anonymous())
-        test = _survey_of_test(settings, public, None if settings.test else self.holds)
-        surveys, test = without_people(settings, surveys, test)
-        return Derivation(settings, surveys, public, test, public_classes, demands)
+        return _derivation(settings, surveys, public, public_classes, demands, None if settings.test else self.holds)
 
     def _public_classes(self) -> list[str]:
         """Those that the data lists, or else those of the test set and of the samples that no client gets."""
@@ -169,14 +173,12 @@ class Pool:
         return in_order(data.classes[label] for label in labels)
 
     def describe(self, _: Sequence[Survey], demands: Demands) -> Description:
-        settings, data, surveys = self.settings, self.dataset, []
-        with about("data.path", settings.path or settings.name):
-            refuse_mixtures(settings, data.train, self._own_test())
-            for client in range(self.clients):
-                own = self.of(client)
-                if settings.owned:
-                    refuse_mixtures(settings, own.train, own.test)
-                surveys.append(summary(settings, data, own.train, own.test, self.holds))
+        """Check and describe a new run. The clients' surveys are made here."""
+        settings, data = self.settings, self.dataset
+        shares = [self.of(client) for client in range(self.clients)]
+        if settings.path:
+            screen_pool(settings, data, by_name(self.names, shares) if settings.owned else {})
+        surveys = [summary(settings, share, self.holds) for share in shares]
         found = describe(self.derivation(surveys, self._public_classes(), demands), self.names)
         self.dataset = data.under_classes(found.classes)
         if data.unused:
@@ -189,19 +191,26 @@ class Pool:
                     f"data.{key} draws from all owners' samples together, so each shard depends on the forgotten ones;"
                     f" leaving data.{key} out would mend it"
                 )
-        fits = not isinstance(data.train.x, ImageFiles) or data.train.x.fit_in_memory(found.shape)
-        for rows in () if fits else (data.train, data.test):
-            rows.x.refuse_torn()
+        if isinstance(data.train.x, ImageFiles) and not data.train.x.fit_in_memory(found.shape):
+            for rows in data.parts:
+                rows.x.refuse_damaged()
         return replace(found, codes=[list(data.codes)], held_out=found.held_out if data.by_row else None)
 
 
-def _survey_of_test(
-    settings: DataSettings, public: Dataset | None, holds: dict[str, Holds] | None = None
-) -> Survey | None:
-    if public is None:
-        return None
-    nothing = public.test[public.test.y < 0]
-    with about("data.test", settings.test or settings.path or settings.name):
-        if settings.test:
-            refuse_mixtures(settings, public.test, nothing)
-        return summary(settings, public, public.test, nothing, holds)
+def _derivation(
+    settings: DataSettings,
+    surveys: Sequence[Survey],
+    public: Dataset | None,
+    public_classes: list[str],
+    demands: Demands,
+    holds: dict[str, Holds] | None = None,
+) -> Derivation:
+    """Survey the public test set too, and take the levels from any column that identifies people in some survey."""
+    people, test = identifying_columns(settings, surveys), None
+    if public:
+        with about("data.test", settings.test or settings.path or settings.name):
+            test = summary(settings, replace(public, train=public.test).without_test(), holds)
+        people |= identifying_columns(settings, [test])
+        test = test.without_levels_of(people)
+    surveys = [each.without_levels_of(people) for each in surveys]
+    return Derivation(settings, surveys, public, test, public_classes, demands)

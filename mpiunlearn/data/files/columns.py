@@ -23,7 +23,7 @@ Columns = dict[str, list[str] | None]
 
 
 def plain(name: object) -> str:
-    """Columns and levels are the same whatever their case, their spacing and their form in Unicode."""
+    """A name or word in lower case, with single spaces and in one Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).lower().split())
 
 
@@ -53,7 +53,7 @@ class Table:
         return cls(tables[0].names, *(np.concatenate([getattr(table, field) for table in tables]) for field in fields))
 
     def contents(self) -> Iterator[bytes]:
-        """The same for a row whatever the order of the columns, the spelling of numbers and the other rows."""
+        """Each row as bytes, whatever the order of the columns, the spelling of numbers and the other rows."""
         order = np.argsort(self.names)
         codes = np.array([zlib.crc32(self.names[column].encode()) for column in order], dtype="<u4")
         # NA counts the same here, whether or not data.levels lists it.
@@ -71,7 +71,7 @@ class Table:
         return values
 
     def cells(self, name: str) -> np.ndarray:
-        """A column as categories."""
+        """A column as text, in which a missing cell is empty."""
         if name not in self.names:
             return np.full(len(self), "", dtype=object)
         column = self.names.index(name)
@@ -79,10 +79,19 @@ class Table:
         cells[counted] = [spelled(number) for number in self.numbers[counted, column].tolist()]
         return cells
 
+    def words_of(self, name: str) -> np.ndarray:
+        return self.words[:, self.names.index(name)]
+
+    def first_word(self, name: str) -> str:
+        """For a message: where a column's first word is, and what it is, as `line 7 has 'high'`."""
+        row = (self.words_of(name) != "").argmax()
+        return f"{self.places[row]} has {self.words_of(name)[row]!r:.40}"
+
     def levels(self, name: str) -> list[str]:
         return sorted(set(self.cells(name)) - {""})
 
     def holds(self, name: str) -> Holds:
+        """What kind of values a column has."""
         column = self.names.index(name)
         numbers, words = np.count_nonzero(~np.isnan(self.numbers[:, column])), np.sum(self.words[:, column] != "")
         if not words:

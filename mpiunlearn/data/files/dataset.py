@@ -17,16 +17,13 @@ TEST_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Rows:
-    """`x` is an array, a `Table` or `ImageFiles`. `y` indexes the data set's classes.
+    """Samples with their labels. Every field has one entry a row, and indexing selects rows."""
 
-    `ids` name the records, `owners` their clients, and `groups` the people whom they are about.
-    """
-
-    x: Any
-    y: np.ndarray
+    x: Any  # an array, a `Table` or `ImageFiles`
+    y: np.ndarray  # positions in the data set's `classes`
     ids: np.ndarray | None = None
-    owners: np.ndarray | None = None
-    groups: np.ndarray | None = None
+    owners: np.ndarray | None = None  # the client that holds each row
+    groups: np.ndarray | None = None  # the person whom each row is about
 
     def __len__(self) -> int:
         return len(self.y)
@@ -35,31 +32,27 @@ class Rows:
         tags = (None if column is None else column[which] for column in (self.ids, self.owners, self.groups))
         return Rows(self.x[which], self.y[which], *tags)
 
+    def emptied(self) -> "Rows":
+        return self[np.zeros(0, np.int64)]
+
     def anonymous(self) -> "Rows":
         return Rows(self.x, self.y)
 
     def names(self) -> list[np.ndarray]:
-        """The columns of all that a request may call each row: its id and its group, bare and with a prefix."""
+        """What a request may call each row, as columns: its id and its group, bare and with a prefix."""
         tags = [(AS_ID, self.ids), (AS_GROUP, self.groups)]
         return [start + column for prefix, column in tags if column is not None for start in ("", prefix)]
 
     def named(self, asked: Sequence[RecordId]) -> np.ndarray:
-        """Which rows these ids or groups name."""
+        """A mask of the rows that these ids or groups name."""
         named = np.zeros(len(self), dtype=bool)
         for column in self.names() if asked else ():
             found = set(matching(asked, column))
             named |= np.array([name in found for name in column], dtype=bool)
         return named
 
-    def to_deal(self, used: np.ndarray, by_group: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Of the rows `used`, those to deal out to clients, and which of them each follows: a group stays whole."""
-        if self.groups is None or not by_group:
-            return used, np.arange(len(used))
-        _, first, follows = np.unique(self.groups[used], return_index=True, return_inverse=True)
-        return used[first], follows
-
     def contents(self, classes: Sequence[str]) -> list[bytes]:
-        """A hash of each row's input and label, which no other row has a part in."""
+        """For each row, a hash of its input and the name of its class."""
         if not isinstance(self.x, np.ndarray):
             inputs = self.x.contents()
         else:
@@ -71,7 +64,7 @@ class Rows:
         ids = "\0".join(name for column in (self.ids, self.groups) if column is not None for name in column)
         return hashlib.sha256(b"".join(self.contents(classes)) + ids.encode()).hexdigest()
 
-    def lots(self, classes: Sequence[str], purpose: str) -> np.ndarray:
+    def draws(self, classes: Sequence[str], purpose: str) -> np.ndarray:
         """A random number in [0, 1) for each row, drawn from its group, id or contents, and from nothing else."""
         names = self.ids if self.groups is None else self.groups
         keys = self.contents(classes) if names is None else [name.encode() for name in names]
@@ -81,23 +74,35 @@ class Rows:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`unused` names what was left out of the user's files, and `codes` the labels that stand for listed classes.
-
-    `by_row` says that whatever is drawn for a row depends on that row alone, so that others can be deleted.
-    `other_codes` are codes that would fit its labels as well. `faults` are grounds to refuse it for a new run.
-    """
+    """The training and test rows of one file or folder, or of one client."""
 
     train: Rows
     test: Rows
     classes: list[str]
     kind: str = "images"
-    unused: Sequence[str] = ()
-    lists_classes: bool = False
-    codes: Sequence[int] = ()
-    test_is_held_out: bool = False
-    by_row: bool = False
-    other_codes: Sequence[int] = ()
-    faults: Sequence[str] = ()
+    unused: Sequence[str] = ()  # what was left out of the user's files
+    lists_classes: bool = False  # the file or the config lists the classes, so no row decides them
+    codes: Sequence[int] = ()  # in a `.npz` file, the label that stands for each listed class
+    could_count_from_one: bool = False  # its labels were counted from 0, but would fit from 1 too
+    test_is_held_out: bool = False  # `test` was split off the training rows
+    by_row: bool = False  # each row's random draws depend on it alone, so others can be deleted
+    faults: Sequence[str] = ()  # grounds to refuse it for a new run
+
+    @property
+    def parts(self) -> list[Rows]:
+        """The training rows and the test rows, unless they are empty."""
+        return [rows for rows in (self.train, self.test) if len(rows)]
+
+    def all_inputs(self) -> Any:
+        """The training and the test inputs of a table or a folder, as one `Table` or `ImageFiles`."""
+        return type(self.train.x).joined([self.train.x, self.test.x])
+
+    def keeping(self, train: Any, test: Any) -> "Dataset":
+        """A copy with only the rows that these masks or positions select."""
+        return replace(self, train=self.train[train], test=self.test[test])
+
+    def without_test(self) -> "Dataset":
+        return replace(self, test=self.train.emptied())
 
     @property
     def has_ids(self) -> bool:
@@ -109,7 +114,7 @@ class Dataset:
         return self.train.x
 
     @property
-    def y_train(self) -> np.ndarray:
+    def y_train(self) -> Any:
         return self.train.y
 
     @property
@@ -117,44 +122,46 @@ class Dataset:
         return self.test.x
 
     @property
-    def y_test(self) -> np.ndarray:
+    def y_test(self) -> Any:
         return self.test.y
 
     def holds(self, asked: Iterable[RecordId]) -> list[str]:
         """Those of these ids and groups that it has, for training or held out. One that is both is refused."""
-        asked, parts = list(asked), (self.train, self.test)
-        held = [name for rows in parts for column in rows.names() for name in matching(asked, column)]
-        ids = {name for rows in parts if rows.ids is not None for name in rows.ids}.intersection(held)
-        for rows in parts:
-            if rows.ids is None or rows.groups is None:
-                continue
-            for own, group in zip(rows.ids, rows.groups, strict=True):
-                if group in ids and group != own:
-                    raise InputError(
-                        f"{group} could mean a record (data.id) or a group (data.group);"
-                        f" write {AS_ID}{group} or {AS_GROUP}{group}"
-                    )
+        asked = list(asked)
+        held = [name for rows in self.parts for column in rows.names() for name in matching(asked, column)]
+        pairs: list[tuple[str, str]] = []
+        for rows in self.parts:
+            if rows.ids is not None and rows.groups is not None:
+                pairs += zip(rows.ids, rows.groups, strict=True)
+        ids = {record for record, _ in pairs}.intersection(held)
+        for record, group in pairs:
+            if group in ids and group != record:
+                raise InputError(
+                    f"{group} could mean a record (data.id) or a group (data.group);"
+                    f" write {AS_ID}{group} or {AS_GROUP}{group}"
+                )
         return list(dict.fromkeys(held))
 
     def relabelled(self, classes: list[str], key: str) -> "Dataset":
-        """With labels that index another list of classes."""
+        """A copy whose labels index these classes. Any other class is refused."""
         index = np.zeros(len(self.classes), dtype=np.int64)
         for label in np.union1d(self.train.y, self.test.y):
             name = self.classes[label]
+            is_number = name not in classes and WHOLE.fullmatch(name)
             try:
-                index[label] = class_index(classes, int(name) if _is_code(name, classes) else name, key)
+                index[label] = class_index(classes, int(name) if is_number else name, key)
             except InputError:
                 raise InputError(f"it has the class {name!r}, which is not in {key}: {listed(classes)}") from None
         train, test = (replace(rows, y=index[rows.y]) for rows in (self.train, self.test))
         return replace(self, train=train, test=test, classes=classes)
 
     def under_classes(self, classes: list[str]) -> "Dataset":
-        """With labels that index these classes and, after them, any others that it has."""
+        """A copy whose labels index these classes and, after them, any others that it has."""
         return self.relabelled(classes + [name for name in self.classes if name not in classes], "classes")
 
     def split_by_row(self) -> "Dataset":
         """If there is no test split, hold out each row with a chance of a fifth."""
-        return self if len(self.test) else self._holding_out(self.train.lots(self.classes, "test split") < TEST_SHARE)
+        return self if len(self.test) else self._holding_out(self.train.draws(self.classes, "test split") < TEST_SHARE)
 
     def split_by_class(self, seeds: Mapping[str, int] | None = None) -> "Dataset":
         """If there is no test split, hold out a fifth of each class: the same one for every seed.
@@ -176,7 +183,3 @@ class Dataset:
 
     def _holding_out(self, held: np.ndarray) -> "Dataset":
         return replace(self, train=self.train[~held], test=self.train[held], test_is_held_out=True)
-
-
-def _is_code(name: str, classes: list[str]) -> bool:
-    return name not in classes and bool(WHOLE.fullmatch(name))

@@ -29,7 +29,7 @@ ORIENTATION, TURNED = 0x0112, (5, 6, 7, 8)
 
 
 def white_of(pixels: np.ndarray) -> int | None:
-    """Pixels run up to 1 or one of WHITES, and a little past either end after a resize. None if standardised."""
+    """The value of white: 1 or one of WHITES, give or take a resize's overshoot. None if standardised."""
     low, high = float(pixels.min()), float(pixels.max())
     white = 1 if high <= 1.5 else next((white for white in WHITES if high <= white * (1 + OVERSHOOT)), WHITES[-1])
     return white if low >= 0 or (low > -OVERSHOOT * white and high > (1 - OVERSHOOT) * white) else None
@@ -44,6 +44,10 @@ class ImageFiles:
 
     def __getitem__(self, which: Any) -> "ImageFiles":
         return ImageFiles(self.paths[which])
+
+    @classmethod
+    def joined(cls, parts: Sequence["ImageFiles"]) -> "ImageFiles":
+        return cls(np.sort(np.concatenate([part.paths for part in parts])))
 
     def contents(self) -> Iterator[bytes]:
         for path in self.paths:
@@ -73,7 +77,7 @@ class ImageFiles:
             x[index] = np.asarray(image.convert("L")) if channels == 1 else np.asarray(image).transpose(2, 0, 1)
         return x
 
-    def refuse_torn(self) -> None:
+    def refuse_damaged(self) -> None:
         """Find a damaged file now rather than in some round. For JPEG and PNG this is quicker than decoding."""
         for path in self.paths:
             with _opened(path) as image:

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,55 +21,48 @@ KEYS = {
     "client_train": ("client_train",),
     "classes": ("classes",),
 }
+ID_KEYS = ("id_", "group_")
 ROUNDED = "holds floats that are too large to be exact, so one could stand for several ids; store them as text"
 COLOURS = (1, 3, 4)
 DIMENSIONS = {"images": (3, 4), "features": (2, 3, 4), "series": (2, 3), "tokens": (2,)}
 
 
 def load_npz(path: Path, settings: DataSettings, codes: Sequence[int], public: bool) -> Dataset:
-    """`codes` are the labels that the names in `classes` stood for, when some may since have been deleted."""
+    """`codes` are the labels that a run has recorded for the names in `classes`; some may since have been deleted."""
     arrays, unused = _arrays(path, settings, public)
-    kind: str = settings.kind
-    kind = _kind_of(arrays["x_train"]) if kind == "auto" else kind
-    x_train, y_train = checked_samples(arrays["x_train"], "x_train", kind), _column(arrays["y_train"], "y_train")
-    x_test, y_test = x_train[:0], y_train[:0]
-    if "x_test" in arrays:
-        x_test, y_test = checked_samples(arrays["x_test"], "x_test", kind), _column(arrays["y_test"], "y_test")
-    owners = _column(arrays["client_train"], "client_train") if "client_train" in arrays else None
-    tags = ("id_train", "id_test", "group_train", "group_test")
-    ids, test_ids, groups, test_groups = (_ids(arrays[key], key) if key in arrays else None for key in tags)
-    for name, column, x in (
-        ("y_train", y_train, x_train),
-        ("y_test", y_test, x_test),
-        ("client_train", owners, x_train),
-        ("id_train", ids, x_train),
-        ("id_test", test_ids, x_test),
-        ("group_train", groups, x_train),
-        ("group_test", test_groups, x_test),
-    ):
-        if column is not None and len(column) != len(x):
-            raise InputError(f"{name} has {len(column)} entries for {len(x)} samples")
-    if x_train.shape[1:] != x_test.shape[1:]:
-        raise InputError(f"x_train's samples are {x_train.shape[1:]} but x_test's are {x_test.shape[1:]}")
-    if y_train.dtype.kind != y_test.dtype.kind:
+    kind = _kind_of(arrays["x_train"]) if settings.kind == "auto" else settings.kind
+    train = _rows(arrays, "train", checked_samples(arrays["x_train"], "x_train", kind))
+    x_test = checked_samples(arrays["x_test"], "x_test", kind) if "x_test" in arrays else train.x[:0]
+    test = _rows({"y_test": train.y[:0]} | arrays, "test", x_test)
+    if train.x.shape[1:] != test.x.shape[1:]:
+        raise InputError(f"x_train's samples are {train.x.shape[1:]} but x_test's are {test.x.shape[1:]}")
+    if train.y.dtype.kind != test.y.dtype.kind:
         raise InputError("of y_train and y_test, one holds numbers and the other names")
-    numbered = y_train.dtype.kind == "i"
-    labels, classes, codes = _index_labels(np.concatenate([y_train, y_test]), arrays.get("classes"), codes)
-    y_train, y_test = np.split(labels, [len(y_train)])
-    train, test = Rows(x_train, y_train, ids, owners, groups), Rows(x_test, y_test, test_ids, None, test_groups)
-    # With three names, the labels 1 and 2 may count from 0 or from 1. Only the other files can tell.
-    is_open = "classes" in arrays and numbered and not codes and labels.min() > 0
+    written = np.concatenate([train.y, test.y])
+    labels, classes, codes = _index_labels(written, arrays.get("classes"), codes)
     return Dataset(
-        train,
-        test,
+        replace(train, y=labels[: len(train)]),
+        replace(test, y=labels[len(train) :]),
         classes,
         kind,
         unused,
         lists_classes="classes" in arrays,
         codes=codes,
-        other_codes=range(1, len(classes) + 1) if is_open else (),
-        faults=[f"{key} {ROUNDED}" for key in tags if key in arrays and _may_be_rounded(arrays[key])],
+        could_count_from_one="classes" in arrays and written.dtype.kind == "i" and not codes and 0 not in written,
+        faults=[f"{key} {ROUNDED}" for key in arrays if key.startswith(ID_KEYS) and _may_be_rounded(arrays[key])],
     )
+
+
+def _rows(arrays: dict[str, np.ndarray], split: str, x: np.ndarray) -> Rows:
+    """The samples `x` of the split `train` or `test`, with their labels as written, ids, owners and groups."""
+    columns = {}
+    for field, key in (("y", "y_"), ("ids", "id_"), ("owners", "client_"), ("groups", "group_")):
+        key += split
+        if key in arrays:
+            columns[field] = _ids(arrays[key], key) if key.startswith(ID_KEYS) else _column(arrays[key], key)
+            if len(columns[field]) != len(x):
+                raise InputError(f"{key} has {len(columns[field])} entries for {len(x)} samples")
+    return Rows(x, **columns)
 
 
 def _may_be_rounded(ids: np.ndarray) -> bool:
@@ -89,40 +83,56 @@ def npz_inputs(path: Path, settings: DataSettings) -> tuple[np.ndarray, np.ndarr
 def _arrays(
     path: Path, settings: DataSettings, public: bool, labelled: bool = True
 ) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The arrays that mean something, and the names of the others. Of a public test set only that is read."""
+    """The arrays that mean something, under our names for them; and the file's names of the others."""
     if not zipfile.is_zipfile(path):
         raise InputError("not a table (.csv, .tsv, .parquet), a .npz file or a folder of images")
-    arrays, keys = {}, dict[str, tuple[str, ...]](KEYS)
-    tags = {role: name.lower() for role, name in (("id", settings.id), ("group", settings.group)) if name}
-    for role, stem in tags.items():
-        keys |= {f"{role}_train": (f"{stem}_train", stem), f"{role}_test": (f"{stem}_test",)}
+    arrays = {}
     with np.load(path, allow_pickle=False) as archive:
-        spelled = {stored.lower(): stored for stored in archive.files}
-        found = {key: spelled[name] for key, names in keys.items() for name in reversed(names) if name in spelled}
-        if public and "x_test" in found:
-            found = {key.replace("_test", "_train"): name for key, name in found.items() if "_train" not in key}
-        for key, stored in found.items():
+        names = _stored_names(archive.files, settings, public)
+        for key, called in _needed(names, {} if public else _id_stems(settings), labelled).items():
+            if key not in names:
+                raise InputError(f"no array named {called}; found {', '.join(archive.files) or 'none'}")
+        for key, stored in names.items():
             try:
                 arrays[key] = archive[stored]
             except ValueError as error:
-                if public and key.startswith(tuple(tags)):
+                if public and key.startswith(ID_KEYS):
                     continue  # a test set can do without its ids
                 raise InputError(
                     f"{stored} holds Python objects, which are never unpickled; use .astype(str) or .astype(float)"
                 ) from error
             except (zipfile.BadZipFile, zlib.error) as error:
                 raise InputError(f"{stored} is damaged ({error})") from error
-        needed = list(KEYS)[: 4 if {"x_test", "y_test"} & set(arrays) else 2] if labelled else ["x_train"]
-        if missing := [key for key in needed if key not in arrays]:
-            raise InputError(f"no array named {missing[0]}; found {', '.join(archive.files) or 'none'}")
-        for role, stem in () if public else tags.items():
-            if f"{role}_train" not in arrays:
-                raise InputError(f"no array named {stem} (data.{role}); found {', '.join(archive.files)}")
-        return arrays, [stored for stored in archive.files if stored not in found.values()]
+        return arrays, [stored for stored in archive.files if stored not in names.values()]
+
+
+def _stored_names(stored: list[str], settings: DataSettings, public: bool) -> dict[str, str]:
+    """The file's name for each of ours. A public test set's test split takes the place of its training split."""
+    keys: dict[str, tuple[str, ...]] = dict(KEYS)
+    for role, stem in _id_stems(settings).items():
+        keys |= {f"{role}_train": (f"{stem}_train", stem), f"{role}_test": (f"{stem}_test",)}
+    lowered = {name.lower(): name for name in stored}
+    # Reversed, so that the first spelling wins.
+    found = {key: lowered[name] for key, names in keys.items() for name in reversed(names) if name in lowered}
+    if public and "x_test" in found:
+        return {key.replace("_test", "_train"): name for key, name in found.items() if "_train" not in key}
+    return found
+
+
+def _id_stems(settings: DataSettings) -> dict[str, str]:
+    return {role: name.lower() for role, name in (("id", settings.id), ("group", settings.group)) if name}
+
+
+def _needed(found: dict[str, str], id_stems: dict[str, str], labelled: bool) -> dict[str, str]:
+    """Our names of the arrays that must be there, each with what a message calls it."""
+    keys = ["x_train", "y_train"] if labelled else ["x_train"]
+    if labelled and found.keys() & {"x_test", "y_test"}:
+        keys += ["x_test", "y_test"]
+    return {key: key for key in keys} | {f"{role}_train": f"{stem} (data.{role})" for role, stem in id_stems.items()}
 
 
 def _kind_of(x: np.ndarray) -> str:
-    """By shape and type alone, so that no sample decides it. A few long rows of numbers are no picture."""
+    """The kind of samples, by shape and type alone, so that no sample decides it."""
     if x.ndim == 3 and x.dtype != np.uint8:
         channels, steps = x.shape[1:]
         if channels <= 16 and steps >= (4 if channels < 8 else 16) * channels:
@@ -131,6 +141,7 @@ def _kind_of(x: np.ndarray) -> str:
 
 
 def checked_samples(x: np.ndarray, name: str, kind: str) -> np.ndarray:
+    """The samples in the type and layout of their kind: images as N x C x H x W, series as N x C x steps."""
     if x.dtype.kind not in "buif" or not 2 <= x.ndim <= 4 or not x.size:
         raise InputError(f"{name} must be numbers, N x features or N images; it is {x.dtype} of shape {x.shape}")
     if x.ndim not in DIMENSIONS.get(kind, ()):
@@ -159,6 +170,7 @@ def _ids(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def _column(values: np.ndarray, name: str) -> np.ndarray:
+    """One whole number or name for each sample, from a list, a column or one-hot rows."""
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
@@ -185,6 +197,10 @@ def _text(values: np.ndarray, name: str) -> np.ndarray:
 def _index_labels(
     labels: np.ndarray, names: np.ndarray | None, codes: Sequence[int]
 ) -> tuple[np.ndarray, list[str], list[int]]:
+    """Each label's position among the classes, the classes' names, and their codes if the labels show them.
+
+    Labels that fit the `names` both from 0 and from 1 count from 0. No other file has a say in that.
+    """
     values, indices = np.unique(labels, return_inverse=True)
     if names is None:
         return indices, [str(value) for value in values], []

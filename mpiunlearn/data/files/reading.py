@@ -35,7 +35,7 @@ def about(key: str, path: Path | str) -> Iterator[None]:
 
 
 def load_site(settings: DataSettings, client: int, codes: Sequence[int] = ()) -> Dataset:
-    """Opens this client's file or folder and nothing else. Its `test` rows are the client's own."""
+    """One site's training rows and the `test` rows that it holds out. No other file is opened."""
     key, path = settings.site(client)
     site = replace(_read(settings, key, path, codes), by_row=True)
     if site.train.owners is not None and len(set(site.train.owners)) > 1 and path.is_dir():
@@ -43,7 +43,7 @@ def load_site(settings: DataSettings, client: int, codes: Sequence[int] = ()) ->
     if not settings.test:
         return site.split_by_row()
     unused = [*site.unused, "its test split"] if len(site.test) else site.unused
-    return replace(site, test=site.test[site.test.y < 0], unused=unused)
+    return replace(site, test=site.test.emptied(), unused=unused)
 
 
 def load_public(settings: DataSettings, with_ids: bool = False) -> Dataset | None:
@@ -63,7 +63,6 @@ def load_dataset(
     split_seeds: Mapping[str, int] | None = None,
 ) -> Dataset:
     """Data in one place, with its test split. The other arguments are those that a run has recorded."""
-    where = settings.path or settings.name
     if settings.path is None:
         data = _with_listed_classes(load_standard(settings.name, settings.root or Path("data").absolute()), settings)
     else:
@@ -74,17 +73,21 @@ def load_dataset(
     data = data.under_classes(classes)
     if public:
         with about("data.test", settings.test or ""):
-            data = replace(
-                data, test=public.relabelled(data.classes, "the data's classes").test, test_is_held_out=False
-            )
-    fitted = settings.owned and not len(data.test) and data.kind in STANDARDISED and settings.normalise == "auto"
-    if fitted or is_table(where) or data.has_ids or data.kind not in ("images", "features"):
-        data = replace(data, by_row=True).split_by_row()
-    else:
-        data = data.split_by_class((split_seeds or {}) if settings.owned and not data.lists_classes else None)
+            test = public.relabelled(data.classes, "the data's classes").test
+        data = replace(data, test=test, test_is_held_out=False)
+    data = _with_test_split(data, settings, split_seeds or {})
     if len(data.classes) < 2 or not len(data.test):
+        where = settings.path or settings.name
         raise InputError(f"data.path: {where} needs two classes or more, and samples enough for a test split")
     return data
+
+
+def _with_test_split(data: Dataset, settings: DataSettings, seeds: Mapping[str, int]) -> Dataset:
+    """Plain arrays and folders are split by class; all else row by row, so that records can be deleted."""
+    fitted = settings.owned and not len(data.test) and data.kind in STANDARDISED and settings.normalise == "auto"
+    if fitted or isinstance(data.train.x, Table) or data.has_ids or data.kind not in ("images", "features"):
+        return replace(data, by_row=True).split_by_row()
+    return data.split_by_class(seeds if settings.owned and not data.lists_classes else None)
 
 
 def read_inputs(
@@ -145,7 +148,7 @@ def _read(settings: DataSettings, key: str, path: Path, codes: Sequence[int] = (
 
 
 def _by_id(rows: Rows) -> Rows:
-    """A file that was sorted, or exported anew, still gives the same bits."""
+    """The rows in the order of their ids, so that the file's order does not matter."""
     return rows if rows.ids is None else rows[np.argsort(rows.ids)]
 
 

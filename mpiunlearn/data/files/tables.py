@@ -35,7 +35,7 @@ HeaderRule = Callable[[list[list[str]]], int]
 
 
 def load_table(path: Path, settings: DataSettings, public: bool = False) -> Dataset:
-    """A `public` test set needs neither ids, groups nor owners."""
+    """All rows of a table, as training rows. A `public` test set needs neither ids, groups nor owners."""
     if settings.kind not in ("auto", "features", "text"):
         raise InputError(f"a table holds features or text; save {settings.kind} as a .npz file")
     if (label := settings.label) is None:
@@ -47,18 +47,23 @@ def load_table(path: Path, settings: DataSettings, public: bool = False) -> Data
     owners = _owners(cells, settings.partition.column) if settings.partition.column and not public else None
     classes = in_order(labels)
     y = pd.Index(classes).get_indexer(labels).astype(np.int64)
-    roles = (label, settings.id, settings.group, settings.text, settings.partition.column)
+    x, unused = _inputs(cells, semicolons, settings)
+    rows = Rows(x, y, ids, owners, groups)
+    return Dataset(rows, rows.emptied(), classes, "text" if settings.text else "features", unused)
+
+
+def _inputs(cells: pd.DataFrame, semicolons: bool, settings: DataSettings) -> tuple[Table | np.ndarray, list[str]]:
+    """The texts or the input columns; and the names of the columns that are left out without being asked to."""
+    roles = (settings.label, settings.id, settings.group, settings.text, settings.partition.column)
     taken = [plain(name) for name in roles if name]
-    names = [name for name in cells.columns if name and name not in taken and not name.startswith("unnamed: ")]
+    nameless = [name for name in cells.columns if name not in taken and (not name or name.startswith("unnamed: "))]
+    names = [name for name in cells.columns if name not in taken + nameless]
     if settings.text:
-        rows = Rows(_column(cells, settings.text, "data.text").to_numpy(object), y, ids, owners, groups)
-        return Dataset(rows, rows[y < 0], classes, "text", names)
-    unused = [] if settings.columns else [name for name in cells.columns if name not in (*names, *taken)]
+        return _column(cells, settings.text, "data.text").to_numpy(object), names
     if settings.columns:
-        names = [name for name in names if name in map(plain, settings.columns)]
-    rows = Rows(_table(cells[names], semicolons, settings, declared_levels(settings.levels)), y, ids, owners, groups)
-    unused = [name or "a column without a name" for name in unused if (cells[name] != "").to_numpy().any()]
-    return Dataset(rows, rows[y < 0], classes, "features", unused)
+        names, nameless = [name for name in names if name in map(plain, settings.columns)], []
+    unused = [name or "a column without a name" for name in nameless if (cells[name] != "").to_numpy().any()]
+    return _table(cells[names], semicolons, settings, declared_levels(settings.levels)), unused
 
 
 def table_inputs(
@@ -73,10 +78,9 @@ def table_inputs(
         return _column(cells, settings.text, "data.text").to_numpy(object), ids
     levels = {name: values for name, values in columns.items() if values}
     table = _table(cells[[name for name in cells.columns if name in columns]], semicolons, settings, levels)
-    for name, words in zip(table.names, table.words.T, strict=True):
-        if name not in levels and (words != "").any():
-            row = (words != "").argmax()
-            raise InputError(f"{table.places[row]} has {words[row]!r:.40} under {name}, where the model takes a number")
+    for name in table.names:
+        if name not in levels and table.holds(name) not in ("numbers", "nothing"):
+            raise InputError(f"{table.first_word(name)} under {name}, where the model takes a number")
     return table, ids
 
 
@@ -87,7 +91,7 @@ def _cells(source: Path | pd.DataFrame, header: HeaderRule) -> tuple[pd.DataFram
     elif source.suffix.lower() == ".parquet":
         cells, semicolons = _parquet(source), False
     else:
-        cells, semicolons = _text(source, header)
+        cells, semicolons = _csv(source, header)
     if repeated := [name for name in cells.columns[cells.columns.duplicated()] if name]:
         raise InputError(f"two columns are named {repeated[0]!r}")
     return cells, semicolons
@@ -107,7 +111,7 @@ def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def _text(path: Path, find_header: HeaderRule) -> tuple[pd.DataFrame, bool]:
+def _csv(path: Path, find_header: HeaderRule) -> tuple[pd.DataFrame, bool]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeError as error:
@@ -198,20 +202,14 @@ def _owners(cells: pd.DataFrame, name: str) -> np.ndarray:
 
 
 def _table(cells: pd.DataFrame, semicolons: bool, settings: DataSettings, levels: Mapping[str, list[str]]) -> Table:
-    """A word such as NA is missing, unless it is among its column's `levels`."""
+    """Sort cells into numbers, words and missing ones. NA is a word if it is among its column's `levels`."""
     numbers, words = np.full(cells.shape, np.nan), np.full(cells.shape, "", dtype=object)
     tidy = {name: _tidied(cells[name]) for name in cells.columns}
-    commas = {name: column.str.fullmatch(COMMA_NUMBER) for name, column in tidy.items()}
-    decimal_commas = any(found.any() for found in commas.values())
-    # Semicolons go with decimal commas, unless some number in the file says otherwise.
-    points = (
-        column.str.fullmatch(r"[-+]?[0-9]*\.[0-9]+") & ~column.str.fullmatch(THOUSANDS) for column in tidy.values()
-    )
-    doubtful = decimal_commas or (semicolons and not any(found.any() for found in points))
+    doubtful = _may_have_decimal_commas(list(tidy.values()), semicolons)
     for index, (name, column) in enumerate(tidy.items()):
         if doubtful:
             _refuse_thousands(name, column, "." if semicolons else ",")
-        column = column.mask(commas[name], column.str.replace(",", "."))
+        column = column.mask(column.str.fullmatch(COMMA_NUMBER), column.str.replace(",", "."))
         counted = column.str.fullmatch(NUMBER).to_numpy(bool)
         numbers[counted, index] = column[counted].to_numpy(object).astype(np.float64) + 0.0
         codes = settings.missing_codes(name) or []
@@ -221,6 +219,14 @@ def _table(cells: pd.DataFrame, semicolons: bool, settings: DataSettings, levels
         said = ~counted & ~column.isin(missing + codes).to_numpy(bool)
         words[said, index] = column[said].to_numpy(object)
     return Table(list(cells.columns), numbers, words, cells.index.to_numpy(object))
+
+
+def _may_have_decimal_commas(columns: list[pd.Series], semicolons: bool) -> bool:
+    if any(column.str.fullmatch(COMMA_NUMBER).any() for column in columns):
+        return True
+    # Semicolons go with decimal commas, unless some number in the file says otherwise.
+    points = (column.str.fullmatch(r"[-+]?[0-9]*\.[0-9]+") & ~column.str.fullmatch(THOUSANDS) for column in columns)
+    return semicolons and not any(found.any() for found in points)
 
 
 def _tidied(column: pd.Series) -> pd.Series:

@@ -18,7 +18,7 @@ from mpiunlearn.data.names import in_order, listed
 from mpiunlearn.data.preprocessing.demands import Demands
 from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.data.preprocessing.scaling import COLOUR, GREY, IDENTITY, Scaling, Statistics, Sums, pooled, sums_of
-from mpiunlearn.data.preprocessing.survey import Survey
+from mpiunlearn.data.preprocessing.survey import Survey, stated_traits
 from mpiunlearn.data.settings import STANDARDISED, DataSettings
 
 TRAIT_KEYS = {"size": "data.image_size", "channels": "data.colour", "white": "data.white", "wide_white": "data.white"}
@@ -29,7 +29,7 @@ WORDED = {"levels", "free text"}
 
 @dataclass(frozen=True)
 class Derivation:
-    """`public` holds the public test set as its `test` rows, and `test` is its survey."""
+    """The rules that make an `encoding`. `public` has the public test set as its `test` rows; `test` surveys it."""
 
     settings: DataSettings
     surveys: Sequence[Survey]
@@ -108,7 +108,7 @@ class Derivation:
         return columns or {NO_COLUMN: None}
 
     def _levels(self, name: str) -> list[str]:
-        """A value that one person alone has is no level. Nothing could be learnt from it, and exports would name it."""
+        """The values of a column that the test set or two people have. An export would name one person's own."""
         people = Counter[str]()
         for each in self.surveys:
             people.update(dict.fromkeys(each.levels.get(name, ()), 2))
@@ -128,16 +128,9 @@ class Derivation:
                 traits[trait] = given[0] if given else _agreed(trait, votes, by_majority=self.settings.owned)
         return traits
 
-    def stated_trait(self, trait: str) -> Any:
-        """What the config or a pretrained model asks for, or None."""
-        settings = self.settings
-        side = settings.image_size or self.demands.side
-        stated = {"size": side and [side, side], "channels": {True: 3, False: 1, None: None}[settings.colour]}
-        return stated.get(trait, settings.white)
-
     def _given_trait(self, trait: str) -> tuple[Any] | None:
         """What the config or the public test set says. It is wrapped, since a white of None is an answer too."""
-        if value := self.stated_trait(trait):
+        if value := stated_traits(self.settings, self.demands.side).get(trait):
             return (value,)
         # A fifth that is held out of a small folder is too little to tell whether any image is in colour.
         decides = self.public and not (self.public.test_is_held_out and self.surveys[0].form == "a folder")
@@ -169,7 +162,7 @@ class Derivation:
         return Scaling.of_features(x) if kind == "features" else Scaling.fit(sums_of(x))
 
     def _sums_of(self, survey: Survey) -> Sums:
-        """In the order of the model's numeric columns."""
+        """A survey's sums, in the order of the model's numeric columns."""
         if not self.columns:
             return survey.sums
         by_name = {key: dict(zip(survey.header, values, strict=True)) for key, values in survey.sums.items()}

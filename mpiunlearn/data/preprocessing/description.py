@@ -10,7 +10,10 @@ from mpiunlearn.data.preprocessing.encoding import Encoding
 
 @dataclass(frozen=True, kw_only=True)
 class Description(Encoding):
-    """With it, results can be read without the data, and a client can encode its rows without the others'."""
+    """A run's first encoding, and facts about each client's rows.
+
+    With it, results can be read without the data, and a client can encode its rows without the others'.
+    """
 
     client_names: list[str] = field(default_factory=list)
     class_counts: list[list[int]]
@@ -55,12 +58,15 @@ class Description(Encoding):
             return self.positions[str(name)]
         return self.classes[class_index(self.classes, name, key)]
 
+    def name_of(self, client: int) -> str:
+        return self.client_names[client] if self.client_names else str(client)
+
     def knows(self, client: int) -> bool:
-        """Whether it tells of this client's rows, which were then neither purged nor out of sight."""
+        """Whether it has this client's counts or digest: not once they are purged, or if the site was unseen."""
         return bool(self.digests[client]) or any(self.class_counts[client])
 
     def without(self, client: int) -> "Description":
-        """With nothing that was counted or hashed of this client's rows."""
+        """A copy with nothing that was counted or hashed of this client's rows."""
 
         def blanked(values: Any, blank: Any) -> Any:
             return values and [blank if number == client else value for number, value in enumerate(values)]
@@ -74,7 +80,7 @@ class Description(Encoding):
         )
 
     def under(self, encoding: Encoding, numbers: Iterable[int], weighted: Iterable[int] = ()) -> "Description":
-        """With no trace of a class, column, level or scale that this later encoding has dropped.
+        """A copy with no trace of a class, column, level or scale that this later encoding has dropped.
 
         The config goes on meaning the same classes by its `numbers`, and by the positions that it has `weighted`.
         """

@@ -1,26 +1,28 @@
 """Describe a new run's data from the clients' surveys, with the errors and oddities that lie between sites."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
-from mpiunlearn.common.errors import InputError, suggestion
+from mpiunlearn.common.errors import InputError
+from mpiunlearn.data.checks.between_sites import refuse_unknown_columns
 from mpiunlearn.data.files.columns import declared_levels, look_alike, numeric_columns, plain
 from mpiunlearn.data.names import listed
 from mpiunlearn.data.preprocessing.derivation import NO_CLASS, NO_COLUMN, TRAIT_KEYS, Derivation
 from mpiunlearn.data.preprocessing.description import Description
-from mpiunlearn.data.preprocessing.survey import Survey
+from mpiunlearn.data.preprocessing.survey import Survey, stated_traits
 
 Sources = Mapping[str, Survey]
 """The surveys of the clients and of the test set, by the names that messages use."""
 
+T = TypeVar("T")
 TRAITS = {"size": "the image size", "channels": "the colour mode"}
 
 
 def describe(derivation: Derivation, names: list[str]) -> Description:
-    """`names` are the clients', if they have any."""
+    """The description that a new run stores. `names` are the clients', if they have any."""
     settings, surveys, test = derivation.settings, derivation.surveys, derivation.test
-    sources = {names[client] if names else f"client {client}": each for client, each in enumerate(surveys)}
-    sources |= {"the test set": test} if test else {}
+    sources = by_name(names, surveys) | ({"the test set": test} if test else {})
     _refuse_differences(derivation, sources)
     _refuse_odd_classes(derivation)
     if derivation.columns:
@@ -42,6 +44,11 @@ def describe(derivation: Derivation, names: list[str]) -> Description:
         from_clients=derivation.keys_from_clients(),
         notes=notes + list(_notes_on_sites(sources) if settings.sites else ()),
     )
+
+
+def by_name(names: Sequence[str], values: Sequence[T]) -> dict[str, T]:
+    """One value for each client, under what a message calls that client."""
+    return {names[client] if names else f"client {client}": value for client, value in enumerate(values)}
 
 
 def _refuse_differences(derivation: Derivation, sources: Sources) -> None:
@@ -70,11 +77,9 @@ def _refuse_odd_classes(derivation: Derivation) -> None:
 
 def _refuse_odd_columns(derivation: Derivation, sources: Sources) -> None:
     settings, test = derivation.settings, derivation.test
-    declared, wanted = declared_levels(settings.levels), [plain(name) for name in settings.columns or ()]
-    seen = {name for each in sources.values() for name in each.columns}
-    for key, names in (("data.levels", list(declared)), ("data.columns", wanted)):
-        if unknown := [name for name in names if name not in seen]:
-            raise InputError(f"{key}: the model gets no column {unknown[0]!r}; {suggestion(unknown[0], seen)}")
+    declared, seen = declared_levels(settings.levels), {name for each in sources.values() for name in each.columns}
+    refuse_unknown_columns("data.levels", declared, seen)
+    refuse_unknown_columns("data.columns", map(plain, settings.columns or ()), seen)
     for name in sorted(set(test.columns if test else seen) - set(declared)):
         holders = {each.columns[name]: site for site, each in sources.items() if name in each.columns}
         worded = holders.get("levels") or holders.get("free text")
@@ -83,35 +88,38 @@ def _refuse_odd_columns(derivation: Derivation, sources: Sources) -> None:
                 f"data: the column {name} holds numbers at {holders['numbers']} but words at {worded};"
                 " make them alike, or list its values under data.levels"
             )
-        if worded and wanted and name not in derivation.columns:
+        if worded and settings.columns and name not in derivation.columns:
             raise InputError(f"data.columns: {_seldom_repeats(name)}; list its values under data.levels")
     if NO_COLUMN in derivation.columns:
         raise InputError("data: no column holds numbers or categories; to classify text, name it under data.text")
 
 
 def _notes_on_columns(derivation: Derivation, sources: Sources) -> Iterator[str]:
-    """They are stored, so they name no value of any record."""
-    columns, test, declared = derivation.columns, derivation.test, declared_levels(derivation.settings.levels)
+    """Warnings about a table's columns. They are stored, so they name no value of any record."""
+    columns = derivation.columns
     for name in sorted({name for each in sources.values() for name in each.columns}):
-        holds = {each.columns.get(name) for each in sources.values()}
-        found = {level for each in sources.values() for level in each.levels.get(name, ())}
-        levels = columns.get(name) or []
-        if test and name not in test.columns:
+        if name in columns:
+            yield from _notes_on_an_input(derivation, sources, name)
+        elif derivation.test and name not in derivation.test.columns:
             yield f"the column {name} is not used, since the test set does not have it"
-        elif name not in columns and holds <= {None, "nothing"}:
+        elif all(each.columns.get(name, "nothing") == "nothing" for each in sources.values()):
             yield f"the column {name} is empty, so it is not used"
-        elif name not in columns:
+        else:
             yield f"{_seldom_repeats(name)}, so it is not used; see data.levels, data.id, data.group and data.text"
-        elif found - set(levels):
-            which = "data.levels does not list" if name in declared else "one person alone has"
-            yield f"values of {name} that {which} count as missing"
-        if name not in declared and (twins := look_alike(levels)):
-            yield f"{twins[0]!r} and {twins[1]!r} count as two levels of {name}"
-        if name in columns and (lacking := [site for site, each in sources.items() if name not in each.columns]):
-            yield f"there is no column {name} at {listed(lacking)}, so it counts as missing there"
-    if test and columns and (constant := derivation.encoding.constant):
-        still = [numeric_columns(columns)[position] for position in constant]
-        yield f"these columns never vary in the test set, so they count as 0: {listed(still)}"
+    if derivation.test and columns and derivation.encoding.constant:
+        constant = [numeric_columns(columns)[position] for position in derivation.encoding.constant]
+        yield f"these columns never vary in the test set, so they count as 0: {listed(constant)}"
+
+
+def _notes_on_an_input(derivation: Derivation, sources: Sources, name: str) -> Iterator[str]:
+    levels, is_declared = derivation.columns[name] or [], name in declared_levels(derivation.settings.levels)
+    if any(level not in levels for each in sources.values() for level in each.levels.get(name, ())):
+        which = "data.levels does not list" if is_declared else "one person alone has"
+        yield f"values of {name} that {which} count as missing"
+    if not is_declared and (alike := look_alike(levels)):
+        yield f"{alike[0]!r} and {alike[1]!r} count as two levels of {name}"
+    if lacking := [site for site, each in sources.items() if name not in each.columns]:
+        yield f"there is no column {name} at {listed(lacking)}, so it counts as missing there"
 
 
 def _notes_on_images(derivation: Derivation, sources: Sources) -> Iterator[str]:
@@ -120,7 +128,7 @@ def _notes_on_images(derivation: Derivation, sources: Sources) -> Iterator[str]:
         others = [site for site, each in sources.items() if each.traits.get(trait, value) != value]
         # Simulated clients that disagree all get what suits them all.
         outvoted = derivation.settings.owned or TRAIT_KEYS[trait] not in voted
-        if others and outvoted and not derivation.stated_trait(trait):
+        if others and outvoted and trait not in stated_traits(derivation.settings, derivation.demands.side):
             what = TRAITS.get(trait, "the range of pixels")
             yield f"{what} at {listed(others)} differs from that of the rest; {TRAIT_KEYS[trait]} sets it for all"
 

@@ -63,7 +63,7 @@ class Scaling:
 
     @classmethod
     def fit(cls, sums: Sums) -> "Scaling":
-        """The very mean and deviation, which only public data may give."""
+        """The precise mean and deviation. Exports publish them, so the sums must be of public data."""
         count, total, squares = (np.array(sums[key], np.float64) for key in MOMENTS)
         mean = total / np.maximum(count, 1)
         variance = squares / np.maximum(count, 1) - mean**2
@@ -93,7 +93,7 @@ class Scaling:
 
     @classmethod
     def of_features(cls, x_test: np.ndarray) -> "Scaling":
-        """For an array of features, in which one that is constant here is often small and rare, as a corner pixel."""
+        """As `fit`, for a public array. A constant feature, such as a corner pixel, keeps its small values."""
         x = x_test.astype(np.float64)
         varies = np.ptp(x, 0) > 0
         return cls(x.mean(0).tolist(), np.where(varies, x.std(0), 1).tolist(), np.flatnonzero(~varies).tolist(), SLACK)

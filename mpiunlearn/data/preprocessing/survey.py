@@ -11,7 +11,7 @@ from mpiunlearn.common.errors import InputError
 from mpiunlearn.data.checks.identifying_columns import levels_identify, words_identify
 from mpiunlearn.data.checks.within_a_file import FEWEST_MEASUREMENTS, refuse_overlap, screen
 from mpiunlearn.data.files.columns import Holds, Table, declared_levels, plain
-from mpiunlearn.data.files.dataset import Dataset, Rows
+from mpiunlearn.data.files.dataset import Dataset
 from mpiunlearn.data.files.ids import RecordId
 from mpiunlearn.data.files.images import ImageFiles, white_of
 from mpiunlearn.data.files.reading import about, load_public, load_site
@@ -22,197 +22,185 @@ FEWEST_FOR_DECILES = 20
 
 
 class Survey(BaseModel):
-    """`counts` and `sums` are of the rows that train. The rest takes in the held-out rows too.
-
-    `found` are those of the ids that the config's events name which the site has. `deciles` and `from_one` serve
-    only to compare the sites of a new run: `from_one` is the survey if the labels of its `.npz` file count from 1.
-    """
+    """A summary of one site's rows. `counts`, `sums` and `digest` leave out the held-out rows; the rest does not."""
 
     model_config = ConfigDict(frozen=True)
 
     kind: str
     form: Literal["a table", "an array", "a folder"]
-    shape: list[int]
-    counts: dict[str, int]
-    classes: list[str]
-    held_out: int
+    shape: list[int] = []  # of one sample in an array
     has_ids: bool
+    header: list[str] = []  # a table's input columns, in the file's order
+    codes: list[int] = []  # as `Dataset.codes`
+    counts: dict[str, int] = {}  # by class
+    classes: list[str] = []
+    held_out: int = 0
     columns: dict[str, Holds] = {}
     levels: dict[str, list[str]] = {}
-    single_levels: dict[str, list[str]] = {}
-    """Those of the `levels` that one person alone has."""
-    traits: dict[str, Any] = {}
+    single_levels: dict[str, list[str]] = {}  # those of the levels that one person alone has
+    traits: dict[str, Any] = {}  # the size, channels and white that its images call for
     sums: Sums = {}
-    found: list[str] = []
-    header: list[str] = []
-    codes: list[int] = []
     unused: list[str] = []
     digest: str = ""
+    # The rest serves only to check a new run.
+    found: list[str] = []  # those of the ids in the config's events that the site has
     deciles: dict[str, list[float]] = {}
-    from_one: "Survey | None" = None
+    shared_words: list[str] = []  # the columns in which two people have the same word
+    could_count_from_one: bool = False
+
+    def without_levels_of(self, names: set[str]) -> "Survey":
+        """A copy in which these columns count as free text."""
+        columns = {name: "free text" if name in names else holds for name, holds in self.columns.items()}
+        levels = {name: values for name, values in self.levels.items() if name not in names}
+        return self.model_copy(update={"columns": columns, "levels": levels})
 
     def blank(self) -> "Survey":
-        """Stands in for a site like this one that cannot be seen from here."""
-        empty: dict[str, Any] = {"counts": {}, "classes": [], "held_out": 0, "levels": {}, "traits": {}, "digest": ""}
-        empty |= {"columns": dict.fromkeys(self.columns, "nothing"), "single_levels": {}, "found": [], "unused": []}
-        empty |= {"deciles": {}, "from_one": None}
-        return self.model_copy(update=empty | {"sums": {key: [0.0] * len(sums) for key, sums in self.sums.items()}})
+        """The survey of a file with the same layout and no rows."""
+        layout = self.model_dump(include={"kind", "form", "shape", "has_ids", "header", "codes"})
+        sums = {key: [0.0] * len(values) for key, values in self.sums.items()}
+        return Survey(**layout, columns=dict.fromkeys(self.columns, "nothing"), sums=sums)
 
 
 def survey(settings: DataSettings, client: int, sought: Iterable[RecordId] = (), private: bool = False) -> Survey:
-    """Open one site, and raise InputError for what is wrong with it. A `private` one tells nothing of its rows."""
+    """Open, check and survey one site of a new run. A `private` survey tells nothing of the rows."""
     site, public = load_site(settings, client), load_public(settings, with_ids=True)
     with about(*settings.site(client)):
-        if not len(site.train) + len(site.test):
+        if not site.parts:
             raise InputError("it has no rows")
-        refuse_mixtures(settings, site.train, site.test)
         screen(settings, site)
         if isinstance(site.train.x, ImageFiles):
-            together(site.train, site.test).refuse_torn()
+            site.all_inputs().refuse_damaged()
         if public:
             refuse_overlap(site, public, f"data.test ({settings.test})")
-        told, found = summary(settings, site, site.train, site.test), {"found": site.holds(sought)}
-        if private:
-            if any(data.codes[0] for data in (site, public) if data and data.codes):
-                raise InputError(
-                    "under privacy sites cannot compare their labels, so count them from 0, or store names"
-                )
-            return _withheld(settings, told).model_copy(update=found)
-    if site.other_codes:
-        other = load_site(settings, client, site.other_codes)
-        told = told.model_copy(
-            update={"from_one": summary(settings, other, other.train, other.test).model_copy(update=found)}
-        )
-    return told.model_copy(update=found | {"deciles": deciles_of(site.train)})
+        told = first_survey(settings, site)
+        if private and any(data.codes[0] for data in (site, public) if data and data.codes):
+            raise InputError("under privacy sites cannot compare their labels, so count them from 0, or store names")
+        told = _withheld(settings, told) if private else told
+        return told.model_copy(update={"found": site.holds(sought)})
 
 
-def deciles_of(rows: Rows) -> dict[str, list[float]]:
+def first_survey(settings: DataSettings, data: Dataset) -> Survey:
+    """The `summary`, with the fields by which the sites of a new run are compared."""
+    told = summary(settings, data)
+    facts: dict[str, Any] = {"could_count_from_one": data.could_count_from_one}
+    if isinstance(data.train.x, Table):
+        worded = [name for name, holds in told.columns.items() if holds not in ("numbers", "nothing")]
+        facts["shared_words"] = [name for name in worded if max(_holders(data, name).values(), default=0) > 1]
+        facts["deciles"] = _deciles(data.train.x)
+    return told.model_copy(update=facts)
+
+
+def summary(settings: DataSettings, data: Dataset, holds: Mapping[str, Holds] | None = None) -> Survey:
+    """The survey of these rows. `holds` says what a table's columns hold, if that is not for these rows to say."""
+    x, counts = data.train.x, np.bincount(data.train.y, minlength=len(data.classes))
+    facts = _table_facts(settings, data, holds) if isinstance(x, Table) else _other_facts(data)
+    if data.kind in STANDARDISED and settings.owned and settings.normalise == "auto":
+        facts["sums"] = sums_of(x.numbers if isinstance(x, Table) else x)
+    return Survey(
+        kind=data.kind,
+        counts={name: int(count) for name, count in zip(data.classes, counts, strict=True) if count},
+        classes=[data.classes[label] for label in np.union1d(data.train.y, data.test.y)],
+        held_out=len(data.test),
+        has_ids=data.has_ids,
+        codes=list(data.codes),
+        unused=list(data.unused),
+        digest=data.train.digest(data.classes),
+        **facts,
+    )
+
+
+def _table_facts(settings: DataSettings, data: Dataset, holds: Mapping[str, Holds] | None) -> dict[str, Any]:
+    table, declared = data.all_inputs(), declared_levels(settings.levels)
+    holds = holds or {name: "levels" if name in declared else _holds(settings, table, name) for name in table.names}
+    levels, singles = {}, {}
+    for name in table.names:
+        if name in declared:
+            # A value that data.levels does not list is told as "", so that it stays at the site.
+            levels[name] = sorted({level if level in declared[name] else "" for level in table.levels(name)})
+        elif holds[name] == "levels":
+            levels[name] = table.levels(name)
+            singles[name] = sorted(level for level, people in _holders(data, name).items() if people == 1)
+    return {"form": "a table", "header": table.names, "columns": holds, "levels": levels, "single_levels": singles}
+
+
+def _other_facts(data: Dataset) -> dict[str, Any]:
+    x = data.train.x
+    if isinstance(x, ImageFiles):
+        return {"form": "a folder", "traits": data.all_inputs().traits() if data.parts else {}}
+    if data.kind == "text":
+        return {"form": "a table"}
+    traits = {"white": white_of(x)} if data.kind == "images" and len(x) else {}
+    return {"form": "an array", "shape": list(x.shape[1:]), "traits": traits}
+
+
+def _holds(settings: DataSettings, table: Table, name: str) -> Holds:
+    """What a column holds. One that data.columns lists is wanted, even if it identifies people."""
+    holds = table.holds(name)
+    if holds in ("levels", "free text") and not settings.columns and words_identify(name, table.cells(name)):
+        return "people"
+    return holds
+
+
+def _holders(data: Dataset, column: str) -> Counter[str]:
+    """How many people have each value of a column. Without groups, each row is a person."""
+    cells = np.concatenate([rows.x.cells(column) for rows in (data.train, data.test)])
+    groups = [rows.groups for rows in (data.train, data.test) if rows.groups is not None]
+    people = np.concatenate(groups) if groups else range(len(cells))
+    return Counter(cell for cell, _ in set(zip(cells, people, strict=True)) if cell)
+
+
+def _deciles(table: Table) -> dict[str, list[float]]:
     """The 1st, 5th and 9th deciles of each measurement, to two digits. 0 is left out, as the same in any unit."""
     deciles = {}
-    for name, numbers in zip(rows.x.names, rows.x.numbers.T, strict=True) if isinstance(rows.x, Table) else ():
+    for name, numbers in zip(table.names, table.numbers.T, strict=True):
         sizes = numbers[np.abs(numbers) > 0]
         if len(sizes) >= FEWEST_FOR_DECILES and len(np.unique(sizes)) >= FEWEST_MEASUREMENTS:
             deciles[name] = [float(f"{size:.2g}") for size in np.quantile(sizes, [0.1, 0.5, 0.9])]
     return deciles
 
 
-def without_people(
-    settings: DataSettings, surveys: Sequence[Survey], test: Survey | None
-) -> tuple[list[Survey], Survey | None]:
-    """The same surveys, in which a column that identifies people anywhere is free text, and has no levels."""
-    sources = [*surveys, test] if test else surveys
-    people = {name for each in sources for name, holds in each.columns.items() if holds == "people"}
+def identifying_columns(settings: DataSettings, surveys: Sequence[Survey]) -> set[str]:
+    """The columns that identify people at any of these sites, or by the sites' having no value in common."""
+    people = {name for each in surveys for name, holds in each.columns.items() if holds == "people"}
     if settings.owned and not settings.columns:
         worded = {name for each in surveys for name in each.levels} - set(declared_levels(settings.levels))
         people |= {name for name in worded if levels_identify([each.levels.get(name, ()) for each in surveys])}
-
-    def cleared(each: Survey) -> Survey:
-        columns = {name: "free text" if name in people else holds for name, holds in each.columns.items()}
-        levels = {name: values for name, values in each.levels.items() if name not in people}
-        return each.model_copy(update={"columns": columns, "levels": levels})
-
-    return [cleared(each) for each in surveys], cleared(test) if test else None
+    return people
 
 
-def _holds(settings: DataSettings, table: Table, name: str) -> Holds:
-    """What a column holds. One that data.columns lists is wanted, even if it identifies people."""
-    holds = table.holds(name)
-    if holds in ("levels", "free text") and not settings.columns:
-        return "people" if words_identify(name, table.cells(name)) else holds
-    return holds
+def stated_traits(settings: DataSettings, side: int | None = None) -> dict[str, Any]:
+    """The traits of images that the config states. `side` is the size that a pretrained model asks for."""
+    side = settings.image_size or side
+    channels = {True: 3, False: 1, None: None}[settings.colour]
+    traits = {"size": side and [side, side], "channels": channels, "white": settings.white}
+    return {trait: value for trait, value in (traits | {"wide_white": settings.white}).items() if value}
 
 
 def _withheld(settings: DataSettings, told: Survey) -> Survey:
-    """Only the layout of the file remains, so the config or the public test set must say all the rest."""
-    worded = [name for name, holds in told.columns.items() if holds == "levels"]
-    wanted, declared = set(map(plain, settings.columns or ())), declared_levels(settings.levels)
-    needed = {
-        "classes": True,
-        "columns": bool(told.columns) and told.kind != "text",
-        "image_size": "size" in told.traits,
-        "colour": "channels" in told.traits,
-    }
-    unsaid = [key for key, needs in needed.items() if needs and getattr(settings, key) is None]
-    unsaid += [f"levels.{name}" for name in worded if name in wanted and name not in declared]
-    unsaid += ["normalise"] * (told.kind in STANDARDISED and settings.normalise == "auto")
-    if unsaid and not settings.test:
-        keys = ", ".join(f"data.{key}" for key in unsaid)
+    """The survey under `privacy`: the file's layout alone, so the config or the test set must say all the rest."""
+    if not settings.test and (unstated := _unstated_keys(settings, told)):
+        keys = ", ".join(f"data.{key}" for key in unstated)
         raise InputError(f"under privacy a site tells nothing of its rows, so state {keys}; or name a public data.test")
     if told.traits.get("white") and not settings.white:
         raise InputError("under privacy a site does not tell the range of its pixels, so state data.white")
-    side, colour = settings.image_size, settings.colour
-    stated = {"size": side and [side, side], "channels": colour is not None and 1 + 2 * colour}
-    stated |= {"white": settings.white, "wide_white": settings.white}
-    usual = ("size", "channels", "wide_white") if told.form == "a folder" else tuple(told.traits)
-    traits = {trait: stated[trait] for trait in usual if stated[trait]}
-    traits |= {"white": None} if told.traits.get("white", 1) is None else {}  # such arrays come standardised
+    usual = ("size", "channels", "wide_white") if told.form == "a folder" else told.traits
+    traits = {trait: value for trait, value in stated_traits(settings).items() if trait in usual}
+    if told.traits.get("white", 1) is None:
+        traits["white"] = None  # such arrays come standardised
     return told.blank().model_copy(update={"traits": traits, "codes": []})
 
 
-def summary(
-    settings: DataSettings, data: Dataset, train: Rows, held: Rows, columns: Mapping[str, Holds] | None = None
-) -> Survey:
-    """Of some rows of `data`. `columns` says what a table's columns hold, if that is not for these rows to say."""
-    x, counts = train.x, np.bincount(train.y, minlength=len(data.classes))
-    facts: dict[str, Any] = {"form": "a table", "shape": []}
-    if isinstance(x, Table):
-        table, declared = together(train, held), declared_levels(settings.levels)
-        holds = columns or {name: "levels" if name in declared else _holds(settings, table, name) for name in x.names}
-        levels = {name: table.levels(name) for name in x.names if holds[name] == "levels"}
-        for name in levels.keys() & declared.keys():
-            levels[name] = sorted({level if level in declared[name] else "" for level in levels[name]})
-        singles = {name: _single_levels(table.cells(name), _people(train, held)) for name in levels.keys() - declared}
-        facts |= {"header": x.names, "columns": holds, "levels": levels, "single_levels": dict(sorted(singles.items()))}
-    elif isinstance(x, ImageFiles):
-        files = together(train, held)
-        facts = {"form": "a folder", "shape": [], "traits": files.traits() if len(files) else {}}
-    elif data.kind != "text":
-        facts = {"form": "an array", "shape": list(x.shape[1:])}
-        if data.kind == "images" and len(train):
-            facts["traits"] = {"white": white_of(x)}
-    if data.kind in STANDARDISED and settings.owned and settings.normalise == "auto":
-        facts["sums"] = sums_of(x.numbers if isinstance(x, Table) else x)
-    return Survey(
-        kind=data.kind,
-        counts={name: int(count) for name, count in zip(data.classes, counts, strict=True) if count},
-        classes=[data.classes[label] for label in np.union1d(train.y, held.y)],
-        held_out=len(held),
-        has_ids=data.has_ids,
-        codes=list(data.codes),
-        unused=list(data.unused),
-        digest=train.digest(data.classes),
-        **facts,
-    )
-
-
-def _people(train: Rows, held: Rows) -> np.ndarray:
-    """Whose each row is, in the order of `together`."""
-    if train.groups is None or held.groups is None:
-        return np.arange(len(train) + len(held))
-    return np.concatenate([train.groups, held.groups])
-
-
-def _single_levels(cells: np.ndarray, people: np.ndarray) -> list[str]:
-    holders = Counter(level for level, _ in set(zip(cells, people, strict=True)) if level)
-    return sorted(level for level, count in holders.items() if count == 1)
-
-
-def together(train: Rows, held: Rows) -> Any:
-    """The inputs of both, which come from one table or folder."""
-    one, other = train.x, held.x
-    if isinstance(one, ImageFiles):
-        return ImageFiles(np.sort(np.concatenate([one.paths, other.paths])))
-    return Table.joined([one, other])
-
-
-def refuse_mixtures(settings: DataSettings, train: Rows, held: Rows) -> None:
-    if not isinstance(train.x, Table):
-        return
-    table = together(train, held)
-    for name, words in zip(table.names, table.words.T, strict=True):
-        if name not in declared_levels(settings.levels) and table.holds(name) == "a mixture":
-            row = (words != "").argmax()
-            raise InputError(
-                f"{table.places[row]} has {words[row]!r:.40} among the numbers of {name};"
-                " correct it, list it under data.missing, or list the column's values under data.levels"
-            )
+def _unstated_keys(settings: DataSettings, told: Survey) -> list[str]:
+    """The keys under `data` that the config leaves open, so that this site's rows would have a say in them."""
+    matters = {
+        "classes": True,
+        "columns": told.columns,
+        "image_size": "size" in told.traits,
+        "colour": "channels" in told.traits,
+    }
+    keys = [key for key in matters if matters[key] and getattr(settings, key) is None]
+    undeclared = set(map(plain, settings.columns or ())) - set(declared_levels(settings.levels))
+    keys += [f"levels.{name}" for name in told.levels if name in undeclared]
+    if told.kind in STANDARDISED and settings.normalise == "auto":
+        keys.append("normalise")
+    return keys
