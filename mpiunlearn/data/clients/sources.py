@@ -1,6 +1,6 @@
 """Who holds which raw rows: sites that each have a file, or data in one place that is dealt out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -21,6 +21,12 @@ from mpiunlearn.data.preprocessing.description import Description
 from mpiunlearn.data.preprocessing.first_description import by_name, describe
 from mpiunlearn.data.preprocessing.survey import Survey, identifying_columns, summary
 from mpiunlearn.data.settings import DataSettings
+
+DRAWN_FROM_ALL = ("train_size", "reference")
+ENTANGLED = (
+    "data.{0} draws from all owners' samples together, so each shard depends on the forgotten ones;"
+    " leaving data.{0} out would mend it"
+)
 
 
 class Sites:
@@ -175,26 +181,28 @@ class Pool:
     def describe(self, _: Sequence[Survey], demands: Demands) -> Description:
         """Check and describe a new run. The clients' surveys are made here."""
         settings, data = self.settings, self.dataset
-        shares = [self.of(client) for client in range(self.clients)]
         if settings.path:
-            screen_pool(settings, data, by_name(self.names, shares) if settings.owned else {})
-        surveys = [summary(settings, share, self.holds) for share in shares]
+            owners = [self.of(client) for client in range(self.clients) if settings.owned]
+            screen_pool(settings, data, by_name(self.names, owners))
+        surveys = [summary(settings, self.of(client), self.holds) for client in range(self.clients)]
         found = describe(self.derivation(surveys, self._public_classes(), demands), self.names)
         self.dataset = data.under_classes(found.classes)
-        if data.unused:
-            found.notes.append(f"not used from {settings.path}: {listed(data.unused)}")
-        if data.train.owners is not None and not settings.owned:
-            found.notes.append("the data names its owners, but is dealt out anew; data.partition.kind=given keeps them")
-        for key in ("train_size", "reference"):
-            if settings.owned and getattr(settings, key):
-                found.entangled.append(
-                    f"data.{key} draws from all owners' samples together, so each shard depends on the forgotten ones;"
-                    f" leaving data.{key} out would mend it"
-                )
         if isinstance(data.train.x, ImageFiles) and not data.train.x.fit_in_memory(found.shape):
             for rows in data.parts:
                 rows.x.refuse_damaged()
-        return replace(found, codes=[list(data.codes)], held_out=found.held_out if data.by_row else None)
+        return replace(
+            found,
+            codes=[list(data.codes)],
+            held_out=found.held_out if data.by_row else None,
+            notes=[*found.notes, *self._notes()],
+            entangled=[ENTANGLED.format(key) for key in DRAWN_FROM_ALL if settings.owned and getattr(settings, key)],
+        )
+
+    def _notes(self) -> Iterator[str]:
+        if self.dataset.unused:
+            yield f"not used from {self.settings.path}: {listed(self.dataset.unused)}"
+        if self.dataset.train.owners is not None and not self.settings.owned:
+            yield "the data names its owners, but is dealt out anew; data.partition.kind=given keeps them"
 
 
 def _derivation(
