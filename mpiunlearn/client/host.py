@@ -27,6 +27,7 @@ from mpiunlearn.client.effects import (
 from mpiunlearn.client.loop import rounds
 from mpiunlearn.client.recorder import Recorder
 from mpiunlearn.client.status_record import record_of
+from mpiunlearn.learning.device import explaining_lack_of_memory
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.ledger import Key
 from mpiunlearn.protocol.messages import Message, size_of
@@ -88,6 +89,7 @@ class Host(ABC):
         """Around work that is slow, and touches no peer."""
         return nullcontext()
 
+    @explaining_lack_of_memory()
     def run(self) -> None:
         while self._loops:
             if self._executor.waiting and (self._executor.is_full or not self._stirred):

@@ -5,10 +5,14 @@ from functools import partial
 import numpy as np
 
 from mpiunlearn.client.client import Client
+from mpiunlearn.client.traces import KeptTrace
 from mpiunlearn.learning.algorithms.base import Shares
+from mpiunlearn.learning.condense.gradient_matching import Matching
 from mpiunlearn.learning.executors.plain import LocalWork
 from mpiunlearn.learning.steps import Steps, local_steps
 from mpiunlearn.protocol.timeline import Step
+from mpiunlearn.traces.base import Trace
+from mpiunlearn.traces.synthetic import Synthetic
 
 
 def train(client: Client, step: Step) -> None:
@@ -38,10 +42,22 @@ def traced_steps(client: Client, round: int, rng: np.random.Generator) -> Steps[
     start = state.network.parameters.clone() if traces.watch_rounds else None
     if len(state.data):
         observe = partial(traces.on_step, round) if traces.watch_steps else None
-        client.loss = yield from local_steps(state, state.data, round, rng, observe)
+        client.loss = yield from local_steps(
+            state, state.data, round, rng, observe, _matching(client) if observe else None
+        )
     traces.trained = True
     if start is not None:
         traces.unmixed.append((round, start, state.network.parameters.clone()))
+
+
+def _matching(client: Client) -> Matching | None:
+    """The gradient matching of a synthetic set, if no other trace looks at the steps."""
+    traces = (part.trace for part in client.state.components if isinstance(part, KeptTrace))
+    first, *others = (t for t in traces if type(t).on_step is not Trace.on_step and not t.history_free)
+    if others or type(first) is not Synthetic or first.options.distiller != "gradient":
+        return None
+    with client.meter("distil"):
+        return first.matching()
 
 
 def finish_round(client: Client, shares: Shares) -> None:

@@ -38,7 +38,7 @@ Steps = Generator[GradientRequest, Any, Result]
 class ClassGradient:
     """The gradient on one class of a real batch, and the augmentation that it was taken under."""
 
-    label: int
+    label: int | Tensor
     gradient: Tensor
     transform: Transform
 

@@ -46,7 +46,7 @@ class Matching:
         if matches is None:
             return
         gradient = torch.zeros_like(self.x)
-        reusable = {real.label: real for real in step.by_class if self.reuses_gradients}
+        reusable: dict[object, ClassGradient] = {real.label: real for real in step.by_class if self.reuses_gradients}
         for label, real, rows, transform, _ in matches:
             target = reusable.get(label) or real_gradient(network, label, real, transform)
             gradient[rows] = matching_gradient(network, target, self.x[rows])

@@ -80,18 +80,28 @@ class Executor:
     # Messages.
 
     def to_bytes(self, tensors: Tensors) -> tuple[MessageLayout, memoryview]:
-        """A copy on the host. The widest types come first, so that each tensor is aligned."""
-        ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
-        layout = [[name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)] for name, tensor in ordered]
-        flat = torch.cat([tensor.reshape(-1).view(torch.uint8) for _, tensor in ordered])
-        if flat.is_cuda:
-            flat = torch.empty_like(flat, device=CPU, pin_memory=True).copy_(flat)
-        return layout, flat.numpy().data
+        """A copy on the host."""
+        layout, flat = self._flatten(tensors)
+        return layout, self._download(flat).data
 
     def to_tensors(self, layout: MessageLayout, payload: bytes | memoryview) -> Tensors:
         """On the device, and only to be read."""
         array = np.frombuffer(payload, np.uint8)
-        flat = to_device(array if array.flags.writeable else array.copy(), self.device)
+        return self._split(layout, to_device(array if array.flags.writeable else array.copy(), self.device))
+
+    @staticmethod
+    def _flatten(tensors: Tensors) -> tuple[MessageLayout, torch.Tensor]:
+        """As bytes. The widest types come first, so that each tensor is aligned."""
+        ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+        layout = [[name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)] for name, tensor in ordered]
+        return layout, torch.cat([tensor.reshape(-1).view(torch.uint8) for _, tensor in ordered])
+
+    @staticmethod
+    def _download(flat: torch.Tensor) -> np.ndarray:
+        return (torch.empty_like(flat, device=CPU, pin_memory=True).copy_(flat) if flat.is_cuda else flat).numpy()
+
+    @staticmethod
+    def _split(layout: MessageLayout, flat: torch.Tensor) -> Tensors:
         tensors, start = {}, 0
         for name, type_name, shape in layout:
             dtype = getattr(torch, type_name)
