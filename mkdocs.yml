@@ -32,6 +32,7 @@ nav:
       - how-to/resuming.md
       - how-to/studies.md
       - how-to/clusters.md
+      - how-to/gpus.md
       - how-to/adding-a-method.md
   - Reference:
       - reference/commands.md

@@ -4,14 +4,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import ENVIRONMENT, command, finish, leave, spawn, stored
+from support import ENVIRONMENT, command, cut_back, finish, leave, spawn, stored
 from tiny_models import client_for, take_steps
 
 import mpiunlearn
+from mpiunlearn.client import resuming
 from mpiunlearn.launch.cluster.launchers import is_rank
 from mpiunlearn.launch.ranks.rank import threads_for
 from mpiunlearn.learning import device as processor
 from mpiunlearn.learning.device import choose_device
+from mpiunlearn.learning.executors.capture import CudaLane
+from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.methods.registry import BUILT_IN
 
@@ -153,6 +156,56 @@ def test_each_method_runs_on_a_gpu(run, method):
     result = run(config, device="cuda", transport="mpi")
     assert result.requests.outcome.tolist() == ["served"]
     assert command("verify", result.path).exit_code == 0
+
+
+CONVNET = {"model": {"name": "convnet", "width": 8}, "train.batch_size": 50, "train.local_steps": 3}
+MATCHING = {"unlearning.method": "quickdrop", "traces.synthetic": {"start": "real", "every": 1, "scale": 0.1}}
+ON_A_GPU = {
+    "augmented": CONVNET | {"train.augment": True, "train.momentum": 0.9, "train.clip": 1.0},
+    "bfloat16": CONVNET | {"train.precision": "bfloat16"},
+    "matching": CONVNET | MATCHING | {"train.augment": True, "train.by_class": True},
+    "dropout": {"model": {"name": "support:normed"}, "train.optimizer": "adamw", "train.lr": 0.01},
+    "resnet": {"model": {"name": "resnet18"}, "train.lr": 1e-4},
+}
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("recipe", ON_A_GPU)
+def test_cuda_graphs_are_captured_repeat_their_bits_and_agree_with_plain_steps(run, recipe, monkeypatch):
+    config = ON_A_GPU[recipe] | {"device": "cuda", "checkpoints": {"every": 1, "keep": 9}}
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    first = run(config)
+    assert replays and processor.NOTES == []
+    np.testing.assert_equal(stored(run(config, transport="mpi", ranks=4), 1), stored(first, 1))
+    resumed = run(config, out=cut_back(first, 2, first.path.parent / "cut"))
+    np.testing.assert_equal(stored(resumed, 1), stored(first, 1))
+    monkeypatch.setattr(resuming, "choose_executor", lambda _, device, clients: Executor(device))
+    losses = [each.metrics.query("metric == 'loss'").groupby("tick").value.mean() for each in (first, run(config))]
+    np.testing.assert_allclose(*losses, atol=0.03)
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("method", ["retrain", "rebuild"])
+def test_verify_repeats_the_bits_of_a_gpu(run, method):
+    config = ON_A_GPU["augmented"] | {"unlearning.method": method, "events": [leave(3, 1)]}
+    result = run(config, device="cuda", transport="mpi", ranks=2)
+    assert command("verify", result.path).exit_code == 0
+    assert '"tf32"' in next((result.path / "receipts").glob("*.json")).read_text()
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_capture_that_cuda_refuses_leaves_the_plain_steps_working(run, monkeypatch):
+    config = ON_A_GPU["dropout"] | {"device": "cuda"}
+    capture = CudaLane.capture
+    monkeypatch.setattr(CudaLane, "capture", lambda lane, _: capture(lane, lambda: torch.ones(1, device="cuda").item()))
+    fallen_back = run(config)
+    assert "capture failed" in processor.NOTES[0]
+    monkeypatch.setattr(resuming, "choose_executor", lambda _, device, clients: Executor(device))
+    np.testing.assert_equal(stored(run(config), 1), stored(fallen_back, 1))
 
 
 @pytest.mark.gpu

@@ -1,7 +1,5 @@
 """The GPU's executor against the plain one. On a CPU, a stand-in replays recorded operations as a CUDA graph would."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -12,13 +10,19 @@ from torch.nn import functional as F
 
 import mpiunlearn
 from mpiunlearn.client import resuming
+from mpiunlearn.client.executors import choose_executor
+from mpiunlearn.experiment.config import load_config
+from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.launch import runner
 from mpiunlearn.learning import augment, device
+from mpiunlearn.learning.algorithms.dpsgd import DPSGD
 from mpiunlearn.learning.device import CPU, NOTES
 from mpiunlearn.learning.executors import resident
 from mpiunlearn.learning.executors.capture import Lane
 from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.executors.resident import ResidentExecutor
+from mpiunlearn.learning.samples import LazySamples
+from mpiunlearn.learning.steps import LocalRound
 from mpiunlearn.results import verify
 from mpiunlearn.traces.sketch import Sketch, SketchSettings
 
@@ -42,10 +46,11 @@ RECIPES = {
     "adamw": ADAMW,
     "momentum, decay and clipping": MOMENTUM,
     "balanced classes": TWO | {"train.class_weights": "balanced"},
-    "a loss of one's own": {"train.loss": "tiny_models:squared_error", "train.lr": 0.01},
-    "augmentation": CONVNET | {"train.augment": True, "data.flips": True},
+    "a loss of one's own": {"train.loss": "torch.nn.functional:multi_margin_loss"},
+    "augmentation": CONVNET | {"train.augment": True, "data.flip": True},
     "batch norm and dropout": {"model": {"name": "support:normed"}},
     "frozen body": {"model.trainable": "head"},
+    "lora": ADAMW | {"model": {"name": "tiny_models:layers", "trainable": "lora"}},
     "fedavg": {"mixing": "fedavg"},
     "matching at every step": DINU,
     "matching on gradients of its own": MATCHING | {"traces.synthetic": {"every": 3, "scale": 0.1}},
@@ -76,10 +81,12 @@ def assert_same_training(ours, theirs):
         expected, found = stored(theirs, client), stored(ours, client)
         assert found.keys() == expected.keys()
         for name, array in expected.items():
-            np.testing.assert_allclose(found[name], array, atol=5e-5, rtol=1e-3, err_msg=name)
+            assert np.abs(found[name] - array).max(initial=0) < 5e-5, name
 
 
-def compare(run, use, config):
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_trains_as_the_plain_executor_does(run, use, recipe):
+    config = RECIPES[recipe]
     use(Executor)
     plain = run(COMMON | config)
     lanes = use(ResidentExecutor)
@@ -88,23 +95,20 @@ def compare(run, use, config):
     assert_same_training(replayed, plain)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_it_trains_as_the_plain_executor_does(run, use, recipe):
-    compare(run, use, RECIPES[recipe])
-
-
-def test_it_trains_adapters_as_the_plain_executor_does(run, use, pretrained):
-    compare(run, use, TWO | ADAMW | {"model": {"pretrained": pretrained("vit"), "trainable": "lora"}})
-
-
 @pytest.mark.parametrize("config", [DINU, ADAMW | {"model": {"name": "support:normed"}}], ids=["matching", "dropout"])
 def test_a_resume_changes_no_bit(run, use, config, tmp_path):
     use(ResidentExecutor, Lane)
-    whole = run(COMMON | config | {"checkpoints": {"every": 1, "keep": 9}})
-    cut_back(whole, 1, tmp_path / "cut")
-    assert command("resume", tmp_path / "cut").exit_code == 0
-    resumed = SimpleNamespace(path=tmp_path / "cut")
+    config = COMMON | config | {"checkpoints": {"every": 1, "keep": 9}}
+    whole = run(config)
+    resumed = run(config, out=cut_back(whole, 1, tmp_path / "cut"))
     np.testing.assert_equal(stored(resumed, 1), stored(whole, 1))
+
+
+@pytest.mark.parametrize("config", [DINU, CONVNET | ADAMW | {"train.augment": True}], ids=["matching", "adamw"])
+def test_the_rounding_of_bfloat16_is_not_taken_for_a_faulty_replay(run, use, config):
+    lanes = use(ResidentExecutor, Lane)
+    run(COMMON | config | {"train.precision": "bfloat16", "rounds": 1})
+    assert NOTES == [] and lanes[0].captured
 
 
 def test_a_retraining_is_replayed_and_verified(run, use):
@@ -195,6 +199,24 @@ def test_what_cannot_be_replayed_runs_on_the_plain_executor(run, use, config, re
     assert len(NOTES) == 1 and reason in NOTES[0]
 
 
+def test_an_algorithms_own_step_and_lazy_samples_are_left_to_the_plain_steps():
+    class Halved(DPSGD):
+        def step(self, client, optimiser, gradient):
+            optimiser.step(gradient / 2)
+
+    client = client_for({"x": np.ones((6, 4), np.float32), "y": np.arange(6) % 3}, {"name": "linear"}, "features")
+    executor, work = ResidentExecutor(CPU), LocalRound(client, client.data, 0, np.random.default_rng(0))
+    assert executor.take_round(work._replace(data=LazySamples.around(client.data))) is None
+    assert executor.take_round(work) is not None
+    client.algorithm = Halved()
+    assert executor.take_round(work) is None
+
+
+def test_the_engine_picks_it_on_a_gpu(base):
+    experiment = Experiment(load_config(base, {"train.together": 4}))
+    assert type(choose_executor(experiment, torch.device("cuda", 0), 1)) is ResidentExecutor
+
+
 def test_a_message_within_a_rank_is_read_where_it_lies():
     executor, weights = ResidentExecutor(CPU), torch.arange(6.0)
     layout, payload = executor.to_bytes({"weights": weights})
@@ -210,6 +232,13 @@ def test_each_distortion_is_the_same_without_branches(family):
         distortion = augment.Distortion(family, *rng.uniform(-1, 1, 3).tolist())
         numbers = torch.tensor(distortion.numbers(12, 20), dtype=torch.float32)
         torch.testing.assert_close(augment.distort(x, numbers), distortion(x), atol=1e-5, rtol=0)
+
+
+def test_off_the_cpu_a_distortion_has_its_gradient_without_the_host_or_grid_sample():
+    x = torch.empty(2, 1, 8, 8, device="meta", requires_grad=True)
+    with Recording() as recording:
+        torch.autograd.grad(augment.distort(x, torch.empty(augment.count_numbers(8, 8), device="meta")).sum(), x)
+    assert not [line for line in recording.outline() if "grid_sampler" in line or "cpu" in line]
 
 
 def test_resampling_by_a_product_is_bilinear_resampling():

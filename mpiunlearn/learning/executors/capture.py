@@ -100,11 +100,18 @@ def _host_state(module: nn.Module) -> dict[str, Any]:
     }
     for path, layer in module.named_modules(prefix="model"):
         for name, value in (vars(layer) | layer._buffers | layer._parameters).items():
-            if isinstance(value, int | float | str):
-                state[f"{path}.{name}"] = None if name == "training" else repr(value)
-            else:
-                state[f"{path}.{name}"] = id(value), len(value) if isinstance(value, list | dict | set) else None
+            if name != "training":
+                state[f"{path}.{name}"] = _mark_of(value)
     return state
+
+
+def _mark_of(value: object) -> object:
+    """It changes if the value is replaced, or grows."""
+    if isinstance(value, int | float | str):
+        return repr(value)
+    if isinstance(value, Tensor) and not value.is_sparse:
+        return value.data_ptr()
+    return id(value), len(value) if isinstance(value, list | dict | set) else None
 
 
 class _HostWatch(TorchDispatchMode):
@@ -124,7 +131,7 @@ class _HostWatch(TorchDispatchMode):
 
     def _leaves_the_device(self, func: Any, tensors: list[Tensor]) -> bool:
         if func is aten.lift_fresh.default:  # `torch.tensor` and `torch.from_numpy`
-            return tensors[0].dim() > 0
+            return tensors[0].dim() > 0 or not tensors[0].is_cpu
         # A single number on the host is passed to a kernel by value.
         elsewhere = [tensor for tensor in tensors if tensor.device.type != self._device.type]
         copies = func.overloadpacket in (aten._to_copy, aten.copy_)
