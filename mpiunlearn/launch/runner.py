@@ -1,4 +1,4 @@
-"""`mpiunlearn run`, as the owner of a job."""
+"""Run an experiment from this process: check it, open its folder, run the clients, and finalise."""
 
 import contextlib
 import signal
@@ -54,7 +54,7 @@ def launch(
     hosts: str | None = None,
     only_serves: bool = False,
 ) -> Status:
-    """The same, for an experiment that is known already."""
+    """As `run_job`, for a loaded experiment. With `only_serves`, it serves the requests and does not train on."""
     return _carry_out(experiment, folder, parent, progress, _cluster_for(experiment.config, folder, hosts), only_serves)
 
 

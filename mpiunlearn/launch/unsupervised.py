@@ -34,6 +34,7 @@ from mpiunlearn.store.stored import stored_experiment
 from mpiunlearn.transport import Severed
 from mpiunlearn.transport.mpi import START_UP_SECONDS, World
 
+# Beside an exit code, what rank 0 can tell the others while it opens the folder.
 SURVEY, NOTHING_TO_DO = 254, 255
 
 
@@ -46,16 +47,16 @@ def run_as_rank(
 ) -> NoReturn:
     rank.catch_signals()
     if os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1":
-        _go_on_under_guard(folder)
+        _fork_with_a_watching_parent(folder)
     world = World()
-    verdict, warnings = _open(world, load, folder, parent) if world.rank == 0 else (0, [])
-    while (verdict := world.highest(verdict, START_UP_SECONDS)) == SURVEY:
-        verdict, _ = 0, _survey(world, None)
-    if verdict in (Exit.BAD_INPUT, Exit.FAILED):
+    outcome, warnings = _open(world, load, folder, parent) if world.rank == 0 else (0, [])
+    while (outcome := world.highest(outcome, START_UP_SECONDS)) == SURVEY:
+        outcome, _ = 0, _survey(world, None)
+    if outcome in (Exit.BAD_INPUT, Exit.FAILED):
         world.finalize(START_UP_SECONDS)
-        rank.leave(verdict)
+        rank.leave(outcome)
     whole, timeout = True, folder.manifest.timeout
-    if not verdict:
+    if not outcome:
         with _log_progress(folder, warnings, progress) if world.rank == 0 else contextlib.nullcontext():
             whole = _serve(world, folder)
 
@@ -73,7 +74,7 @@ def run_as_rank(
             code = world.highest(conclude() if world.rank == 0 else 0, START_UP_SECONDS)
             rank.shut_down(world, timeout, code)
             rank.leave(code)
-    status = _settled_status(folder, timeout)
+    status = _final_status(folder, timeout)
     if world.rank == min((client.rank or 0 for client in status.active), default=0):
         rank.leave(conclude())
     # A launcher may end the job at the first exit code that is not 0, so let the summary out first.
@@ -115,10 +116,8 @@ def _survey(world: World, question: surveying.Document | None) -> list[surveying
 
 def _serve(world: World, folder: RunFolder) -> bool:
     experiment = stored_experiment(folder)
-    live, unlearns = (
-        world.is_local and world.size == experiment.clients,
-        experiment.config.failures.on_crash == "unlearn",
-    )
+    live = world.is_local and world.size == experiment.clients
+    unlearns = experiment.config.failures.on_crash == "unlearn"
     try:
         launch = Launch(id="", placements=_placements(world, experiment), live=live, unlearns=unlearns)
         return rank.serve(world, folder, experiment, launch)
@@ -128,7 +127,7 @@ def _serve(world: World, folder: RunFolder) -> bool:
         if _give_up(folder, str(error), [error.client] if isinstance(error, Unheard) else []):
             _abort(world)
     except RunError as error:
-        if _report(folder, str(error)):
+        if rank.report(Control(folder), str(error)):
             _abort(world)
     # An exit now could take the job down before the first error is shown.
     rank.SIGNALLED.wait(2)
@@ -141,16 +140,10 @@ def _abort(world: World) -> None:
     world.abort(Exit.FAILED)
 
 
-def _report(folder: RunFolder, message: str) -> bool:
-    if first := Control(folder).report_error(message):
-        print(f"mpiunlearn: {message}", file=sys.stderr, flush=True)
-    return first
-
-
 def _give_up(folder: RunFolder, why: str, silent: list[int]) -> bool:
-    """No rank can tell who is to blame, so nobody is unlearned. A SLURM batch job goes back into the queue."""
+    """Record the failure, unlearn nobody, and requeue a SLURM job. Returns whether this rank was the first."""
     advice = "The same command resumes the run, with all its clients" + how_to_forget(folder, silent)
-    if not _report(folder, f"{why}. {advice}"):
+    if not rank.report(Control(folder), f"{why}. {advice}"):
         return False
     Control(folder).note_lost(silent)
     if "SLURM_STEP_ID" in os.environ and folder.manifest_file.exists():
@@ -162,8 +155,8 @@ def _give_up(folder: RunFolder, why: str, silent: list[int]) -> bool:
     return True
 
 
-def _go_on_under_guard(folder: RunFolder) -> None:
-    """Return in a child. Across nodes one death may crash all ranks, and then their parents give up for them."""
+def _fork_with_a_watching_parent(folder: RunFolder) -> None:
+    """Return in a child. Across nodes one death may crash all ranks, and their parents then record the failure."""
     if (child := os.fork()) == 0:
         return
 
@@ -182,7 +175,7 @@ def _go_on_under_guard(folder: RunFolder) -> None:
     rank.leave(code if code >= 0 else 128 - code)
 
 
-def _settled_status(folder: RunFolder, timeout: float) -> Status:
+def _final_status(folder: RunFolder, timeout: float) -> Status:
     deadline = time.monotonic() + 2 * timeout
     while (status := read_status(folder)).state == "running" and time.monotonic() < deadline:
         time.sleep(0.2 + len(status.clients) / 100)

@@ -55,7 +55,7 @@ class Peer:
         self._contacts: set[int] = set()
         self._awaited: set[int] = set()
         self._missing: list[int] = []
-        self._hosts: list[int] = []
+        self._watched: list[int] = []
         self._frames: dict[int, dict[int, Message]] = {}
         self._tree_messages: dict[int, dict[int, Buffer]] = {}
         self._passed: dict[int, int] = {}
@@ -86,9 +86,8 @@ class Peer:
         self._send([parent], TreeMessage(self.view.tick, self.me, None, payload))
 
     def send_to_all(self, step: Step, payload: Buffer) -> None:
-        self._route(
-            TreeMessage(self.view.tick, self.me, sorted(without(self.view.script.clients, step.members)), payload)
-        )
+        absent = sorted(without(self.view.script.clients, step.members))
+        self._route(TreeMessage(self.view.tick, self.me, absent, payload))
 
     def tree_messages(self) -> dict[int, Buffer]:
         """This tick's, by origin."""
@@ -182,8 +181,8 @@ class Peer:
         self.mode, self._contacts = Mode.DORMANT, set()
         self.view.cache.clear()
         self._frames = {tick: frames for tick, frames in self._frames.items() if tick >= self.view.tick}
-        self._hosts = sorted(self.view.step.members - {self.me}, key=lambda client: client not in graph[self.me])
-        self._hosts += sorted(self.view.script.clients - self.view.step.members - {self.me})
+        self._watched = sorted(self.view.step.members - {self.me}, key=lambda client: client not in graph[self.me])
+        self._watched += sorted(self.view.script.clients - self.view.step.members - {self.me})
         self._wake()
 
     # What the transport calls.
@@ -192,10 +191,10 @@ class Peer:
         self._now, body = now, message.body
         if self.mode.is_final:
             return
-        verdict = self.view.ledger.get((EventType.CRASH, sender, message.incarnation))
-        if verdict and self.mode is Mode.ACTIVE:
+        crash = self.view.ledger.get((EventType.CRASH, sender, message.incarnation))
+        if crash and self.mode is Mode.ACTIVE:
             if isinstance(body, Ping):
-                self._send([sender], replace(verdict, stamp=NO_TRACE, payload=b""))
+                self._send([sender], replace(crash, stamp=NO_TRACE, payload=b""))
                 self._send([sender], Pong(self._sent, True))
             return
         self._detector.heard(sender, now)
@@ -209,20 +208,9 @@ class Peer:
             case TreeMessage() if self.mode is not Mode.SILENT:
                 self._route(body)
             case Ping() if self.mode is not Mode.SILENT:
-                # Whoever took a leaver's announcement, or declared a silent client dead, may have died with that news.
-                for notice in self.view.ledger if self.mode is Mode.DORMANT else ():
-                    self._send([sender] * (notice.client == self.me), notice)
-                step = self.view.timeline.at(body.tick)
-                away = self.mode is Mode.DORMANT and self.me not in step.members
-                due = self.mode is Mode.DORMANT and not away and step.mixes and body.tick >= self.view.tick
-                # A hub sends its frame last, so its ping must wake a client whose greeter has died.
-                if due and self.view.topology.among(step.members).hub == sender:
-                    self._frames.setdefault(body.tick, {})
-                self._send([sender], Pong(max(self._sent, body.tick) if away else self._sent, self.mode is Mode.ACTIVE))
+                self._answer(sender, body)
             case Pong():
-                self._passed[sender] = max(self._passed.get(sender, -1), body.sent)
-                if self.mode is Mode.DORMANT and not body.active and sender in self._hosts:
-                    self._hosts.remove(sender)
+                self._take_pong(sender, body)
             case Bye(stopped=True):
                 self.say_goodbye(stopped=True)
             case Bye():
@@ -239,17 +227,36 @@ class Peer:
             for client in filter(is_dead, dead):
                 self._declare_dead(client)
         elif self.mode is Mode.DORMANT:
-            # It watches one host at a time, so as not to wait for a run that has died.
-            quiet, dead = self._detector.check(self._hosts[:1], now)
+            # It watches one client at a time, so as not to wait for a run that has died.
+            quiet, dead = self._detector.check(self._watched[:1], now)
             self._send(quiet, Ping(self.view.tick))
-            self._hosts = self._hosts[len(dead) :]
-            self.mode = self.mode if self._hosts else Mode.DONE
+            self._watched = self._watched[len(dead) :]
+            self.mode = self.mode if self._watched else Mode.DONE
         elif self.mode is Mode.SILENT and now - self._silent_since > self._longest_silence:
             self.mode = Mode.DONE
 
     def _send(self, clients: list[int], body: Body) -> None:
         if clients:
             self.outbox.append((clients, Message(self.view.incarnation, body)))
+
+    def _answer(self, sender: int, ping: Ping) -> None:
+        sent = self._sent
+        if self.mode is Mode.DORMANT:
+            # Whoever took a leaver's announcement, or declared a silent client dead, may have died with that news.
+            for notice in self.view.ledger:
+                self._send([sender] * (notice.client == self.me), notice)
+            step = self.view.timeline.at(ping.tick)
+            if self.me not in step.members:
+                sent = max(sent, ping.tick)  # the sender need not wait for a frame
+            elif step.mixes and ping.tick >= self.view.tick and self.view.topology.among(step.members).hub == sender:
+                # A hub sends its frame last, so its ping must wake a client whose greeter has died.
+                self._frames.setdefault(ping.tick, {})
+        self._send([sender], Pong(sent, self.mode is Mode.ACTIVE))
+
+    def _take_pong(self, sender: int, pong: Pong) -> None:
+        self._passed[sender] = max(self._passed.get(sender, -1), pong.sent)
+        if self.mode is Mode.DORMANT and not pong.active and sender in self._watched:
+            self._watched.remove(sender)
 
     def _is_gone(self, client: int) -> bool:
         return client in self._finished or self.view.has_crashed(client)
@@ -258,21 +265,16 @@ class Peer:
         view = self.view
         if not view.has_crashed(client):
             tick = max(view.tick, min(self._passed.get(client, -1), view.tick) + 1)
-            notice = Notice(
-                EventType.CRASH,
-                client,
-                view.timeline.incarnation(client, view.tick),
-                tick,
-                view.start_after(tick, client),
-            )
+            incarnation = view.timeline.incarnation(client, view.tick)
+            notice = Notice(EventType.CRASH, client, incarnation, tick, view.start_after(tick, client))
             # Should it only be stopped, this is the first thing that it reads on waking.
             self._send([client], notice)
             self._learn(notice)
 
     def _keep(self, client: int, cached: Cached) -> None:
         self.view.cache[client] = cached
-        if verdict := self.view.ledger.get((EventType.CRASH, client, cached.incarnation)):
-            self._learn(verdict)
+        if crash := self.view.ledger.get((EventType.CRASH, client, cached.incarnation)):
+            self._learn(crash)
 
     def _learn(self, notice: Notice, source: int | None = None) -> None:
         news = self.view.learn(notice, self.mode is Mode.ACTIVE)
@@ -304,13 +306,13 @@ class Peer:
             self._send(sorted(new), notice)
         return set(new)
 
-    def _route(self, payload: TreeMessage) -> None:
-        if payload.tick >= self.view.tick and payload.origin != self.me:
-            self._tree_messages.setdefault(payload.tick, {})[payload.origin] = payload.payload
-        if payload.absent is not None:
-            members = without(self.view.script.clients, frozenset(payload.absent))
-            onward = self.view.topology.among(members).children(self.me, payload.origin)
-            self._send([client for client in onward if not self._is_gone(client)], payload)
+    def _route(self, message: TreeMessage) -> None:
+        if message.tick >= self.view.tick and message.origin != self.me:
+            self._tree_messages.setdefault(message.tick, {})[message.origin] = message.payload
+        if message.absent is not None:
+            members = without(self.view.script.clients, frozenset(message.absent))
+            onward = self.view.topology.among(members).children(self.me, message.origin)
+            self._send([client for client in onward if not self._is_gone(client)], message)
 
     def _wake(self) -> None:
         """A dormant client is back as soon as a neighbour sends it a frame that is rightly its own."""

@@ -152,7 +152,7 @@ class Timeline:
         return sum(returned <= tick for returned in self._returned[client]) if client in self._returned else 0
 
     def crashed_by(self, tick: int) -> frozenset[int]:
-        """Those whose incarnation at this tick is known to crash, be it before or after."""
+        """The clients that are known to crash, earlier or later, in the incarnation that they have at this tick."""
         return frozenset(n.client for n in self._crashes if n.serial == self.incarnation(n.client, tick))
 
     def joined(self, tick: int) -> set[int]:
@@ -182,7 +182,7 @@ class Timeline:
         return including(without(step.members, arriving), self._alive(leavers, tick))
 
     def is_scripted(self, client: int, incarnation: int) -> bool:
-        """Whether this incarnation's crash is the one that the script asks for, not an earlier death."""
+        """Whether the client's crash in this incarnation is the one that the script asks for, not an earlier death."""
         rounds = [self.at(n.tick).round for n in self._crashes if (n.client, n.serial) == (client, incarnation)]
         deaths = (e for e in self._script.events if e.action.is_death)
         return any(
@@ -265,22 +265,28 @@ class Timeline:
         )
 
     def _take_due(self) -> list[Request]:
+        """Remove the events and notices that are due in the next tick, and return their requests."""
         notices = [n for n in self._waiting if n.start is not None and n.start <= self.end]
-        events = [e for e in self._events if e.round <= self._round and self._is_current(e)]
         self._waiting = [n for n in self._waiting if n not in notices]
-        self._events = [e for e in self._events if e not in events]
-        due = [Request(e.action, e.client, e.serial if e.action == EventType.FORGET else e.incarnation) for e in events]
-        due += [
-            Request(n.kind, n.client, n.serial, traced=self._is_traced(n))
-            for n in notices
-            if n.kind != EventType.DECLINED
-        ]
+        due = self._take_due_events()
+        due += [Request(*n.key, traced=self._is_traced(n)) for n in notices if n.kind != EventType.DECLINED]
         due = [r for r in due if r.cause != EventType.LEAVE or (r.client, r.serial) not in self._gone]
         if notices:
+            # Added after that filter: a spoiled request comes again even if its leaver has gone since.
             due, self._carried = due + self._carried, []
             self._outdated, self._cut_short = self._outdated or self._cut_short, False
+        return self._merged(due)
+
+    def _take_due_events(self) -> list[Request]:
+        events = [e for e in self._events if e.round <= self._round and self._is_current(e)]
+        self._events = [e for e in self._events if e not in events]
+        return [
+            Request(e.action, e.client, e.serial if e.action == EventType.FORGET else e.incarnation) for e in events
+        ]
+
+    def _merged(self, due: list[Request]) -> list[Request]:
+        """Each request once. A crash covers what else its client had asked for, until it comes back with those rows."""
         crashed = {r.client for r in due if r.cause == EventType.CRASH}
-        # A crash covers whatever else its client had asked for, until it comes back with those rows.
         for client in crashed:
             covered = {r.key for r in due if r.client == client} & self._forgets.keys()
             self._covered.setdefault(client, []).extend(self._forgets[key] for key in sorted(covered))

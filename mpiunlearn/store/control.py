@@ -12,7 +12,7 @@ from pathlib import Path
 from mpiunlearn.common.errors import InputError, RunError
 from mpiunlearn.store import liveness
 from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, despite_staleness, publish, read_json, write_json
-from mpiunlearn.store.records import Record
+from mpiunlearn.store.launches import Process
 
 FULL_BELOW = 1 << 16
 LONGEST_ABSENCE = 600.0
@@ -20,12 +20,9 @@ OWNER_INTERVAL = 1.0
 """The owner touches its file so often, since `status` on another host waits to see that."""
 
 
-class Owner(Record, kw_only=True):
+class Owner(Process, kw_only=True):
     """The process that started a run. One that `supervises` it is no rank."""
 
-    host: str
-    pid: int
-    born: float
     supervises: bool
 
 
@@ -37,24 +34,10 @@ class Control:
     def __init__(self, folder: RunFolder, launch: str | None = None) -> None:
         """A supervised rank gives the id of its `launch`."""
         self.folder, self._own_launch = folder, launch
+        self._owner, self._launch = folder.control / "owner.json", folder.control / "launch"
+        self._error, self._stop = folder.control / "error.txt", folder.control / "stop"
         self._touched, self._last_sign = 0.0, (0.0, 0.0)
         self._supervisor: Owner | None = None
-
-    @property
-    def _owner(self) -> Path:
-        return self.folder.control / "owner.json"
-
-    @property
-    def _error(self) -> Path:
-        return self.folder.control / "error.txt"
-
-    @property
-    def _stop(self) -> Path:
-        return self.folder.control / "stop"
-
-    @property
-    def _launch(self) -> Path:
-        return self.folder.control / "launch"
 
     def owner(self) -> Owner | None:
         """The live process that started this run, if any."""
@@ -74,11 +57,9 @@ class Control:
             mine.unlink()
             raise InputError(f"--out: another process is starting a run in {self.folder.path}")
         mine.replace(self._owner)
-        self._error.unlink(missing_ok=True)
-        self._stop.unlink(missing_ok=True)
-        for note in (*self.folder.control.glob("features-*"), *self.folder.control.glob("lost-*")):
-            note.unlink()
-        self._launch.unlink(missing_ok=True)
+        notes = (*self.folder.control.glob("features-*"), *self.folder.control.glob("lost-*"))
+        for stale in (self._error, self._stop, *notes, self._launch):
+            stale.unlink(missing_ok=True)
 
     def _show_life_as_owner(self, claim: str, me: Owner) -> None:
         """Touch the claim, and then the owner's file that it becomes, until neither is this process's."""
@@ -111,7 +92,7 @@ class Control:
         self._owner.unlink(missing_ok=True)
 
     def show_life(self, files: Iterable[Path]) -> None:
-        """Touch these files of records, if that is due."""
+        """Touch these files every few seconds, so that other hosts can tell that this process is alive."""
         if time.monotonic() - self._touched > liveness.TOUCH_INTERVAL:
             self._touched = time.monotonic()
             for path in files:
@@ -146,14 +127,14 @@ class Control:
         return self._error.exists() or bool(remote and self._has_lost_the_supervisor())
 
     def _has_lost_the_supervisor(self) -> bool:
-        """Going by whether it touches its file, since the clocks of two hosts may differ."""
+        """Whether the supervisor on another host has stopped touching its file."""
         touched, now = self._owner.stat().st_mtime, time.monotonic()
         if touched != self._last_sign[0]:
             self._last_sign = touched, now
         return now - self._last_sign[1] > LONGEST_ABSENCE
 
     def report_error(self, text: str) -> bool:
-        """True for the first to report, so that an error is shown once."""
+        """Record the run's error. Returns whether it is the first, so that only one is shown."""
         try:
             if self.is_outdated():
                 return False  # the folder may have been laid out anew under its feet
@@ -171,7 +152,7 @@ class Control:
         return self._error.read_text(encoding="utf-8") or self.unexplained("a rank failed")
 
     def unexplained(self, what: str) -> str:
-        """On a full disk, the error itself cannot be written."""
+        """The message for a failure that left no error text, as happens on a full disk."""
         if shutil.disk_usage(self.folder.path).free < FULL_BELOW:
             return f"the disk that holds {self.folder.path} is full. Make room; the same command then resumes the run"
         return f"{what}; see {self.folder.log_file}"
@@ -183,7 +164,7 @@ class Control:
         return self._stop.exists()
 
     def note_lost(self, clients: Iterable[int]) -> None:
-        """These could not come back, so a `forget` must do without them. The next owner removes the note."""
+        """Note the clients that could not be restarted, so that `forget` does not wait for them."""
         for client in clients:
             with contextlib.suppress(OSError):
                 (self.folder.control / f"lost-{client}").touch()

@@ -9,13 +9,29 @@ from mpiunlearn.store.folder import FORMAT_VERSION, RunFolder, read_json, write_
 from mpiunlearn.store.records import Record
 
 
+class RankState(StrEnum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    KILLED = "killed"
+    """By a SIGKILL that neither its monitor nor its launcher sent."""
+    SCRIPTED = "scripted"
+    """Killed by an event of the config."""
+    FROZEN = "frozen"
+    """Stopped for longer than the timeout, and not woken since."""
+    FAULTED = "faulted"
+    """By any other signal or exit code: its own doing, or MPI's when a peer died."""
+    SEVERED = "severed"
+    """It gave up on a peer that it could not reach."""
+    DISMISSED = "dismissed"
+
+
 class Placement(Record, kw_only=True):
-    """A rank's place in a launch."""
+    """One rank of a launch: its host and its clients."""
 
     host: str
     clients: list[int]
     idle: list[int] = []
-    """Dead clients, which only tell `status` how they stand."""
+    """Crashed clients, which do no work here and only write their records for `status`."""
     crowd: int
     """How many clients share the host on which these started out. That decides their threads, and so their bits."""
 
@@ -35,28 +51,10 @@ class Launch(Record, kw_only=True):
     """The supervisor's host, on which alone `node_environment` holds."""
     node_environment: dict[str, str] = {}
 
-
-class RankState(StrEnum):
-    RUNNING = "running"
-    FINISHED = "finished"
-    KILLED = "killed"
-    """By a SIGKILL that neither its monitor nor its launcher sent."""
-    SCRIPTED = "scripted"
-    """Killed by an event of the config."""
-    FROZEN = "frozen"
-    """Stopped for longer than the timeout, and not woken since."""
-    FAULTED = "faulted"
-    """By any other signal or exit code: its own doing, or MPI's when a peer died."""
-    SEVERED = "severed"
-    """It gave up on a peer that it could not reach."""
-    DISMISSED = "dismissed"
-
-
-def outlived(launch: Launch) -> tuple[RankState, ...]:
-    """The deaths after which the other ranks go on, rather than being launched again."""
-    if not launch.live:
-        return ()
-    return (RankState.SCRIPTED, RankState.KILLED, RankState.FROZEN) if launch.unlearns else (RankState.SCRIPTED,)
+    def ends_with(self, state: RankState, started: bool = True) -> bool:
+        """Whether a rank in this state ends the launch. Start-up is collective, so there every death does."""
+        outlived = [RankState.SCRIPTED, RankState.KILLED, RankState.FROZEN] if self.unlearns else [RankState.SCRIPTED]
+        return state not in (RankState.RUNNING, RankState.FINISHED, *(outlived if self.live and started else ()))
 
 
 class Process(Record, kw_only=True):
@@ -76,7 +74,7 @@ class HostReport(Process, kw_only=True):
     place: str
     ranks: dict[int, RankReport] = {}
     closed: bool = False
-    """Whether anything on the host lived to see the launch end."""
+    """Whether some process on the host was still alive when the launch ended."""
 
 
 def directory(folder: RunFolder, launch: str) -> Path:

@@ -32,7 +32,7 @@ class Cluster:
         self.lost: set[str] = set()
         self._timeout, self._patience = timeout, max(timeout, FIRST_PATIENCE)
         self._complaints: dict[str, str] = {}
-        self._leave_out_the_silent(resuming)
+        self._leave_out_silent_hosts(resuming)
 
     @property
     def is_local(self) -> bool:
@@ -42,7 +42,7 @@ class Cluster:
     def left(self) -> list[str]:
         return [host for host in self.slots if host not in self.lost]
 
-    def _leave_out_the_silent(self, resuming: bool) -> None:
+    def _leave_out_silent_hosts(self, resuming: bool) -> None:
         """Leave out the hosts that do not answer from the start. Only one that has answered can be said to crash."""
         start = time.monotonic()
         self.lost = set() if self.is_local else self.slots.keys() - self.probe(self.slots).keys()
@@ -59,7 +59,7 @@ class Cluster:
     def start(
         self, hosts: Iterable[str], program: Callable[[str], list[str]], output: IO[bytes], launch: Launch | None = None
     ) -> Launched:
-        """Start a rank on each of `hosts`, in which a host's ranks stand together."""
+        """Start a rank for each entry of `hosts`. The entries of one host must be adjacent."""
         parts = {host: (count, program(host)) for host, count in Counter(hosts).items()}
         scratch = scratch_of(launch.id if launch else secrets.token_hex(6))
         if self.launcher.open_mpi:
@@ -68,16 +68,16 @@ class Cluster:
         return Launched(command, environment(not self.is_local), output, scratch)
 
     def probe(self, hosts: Iterable[str], *launch: str) -> dict[str, list[HostReport]]:
-        """The hosts on which the launcher can start a process, at the first or the second try.
+        """Start a small process on each host, in two tries. Returns the reports of the hosts that answered.
 
-        Given a run folder and the id of a `launch` that is over, each also clears it away and hands in its report.
+        Given a run folder and the id of a `launch` that is over, each host also kills what is left of it.
         """
         answers: dict[str, list[HostReport]] = {}
         for _ in range(2):
-            answers |= self._call([host for host in hosts if host not in answers], launch)
+            answers |= self._probe_once([host for host in hosts if host not in answers], launch)
         return answers
 
-    def _call(self, hosts: list[str], launch: Sequence[str]) -> dict[str, list[HostReport]]:
+    def _probe_once(self, hosts: list[str], launch: Sequence[str]) -> dict[str, list[HostReport]]:
         with contextlib.ExitStack() as stack:
             outputs = {host: stack.enter_context(tempfile.TemporaryFile("a+b")) for host in hosts}
             jobs = [
@@ -87,21 +87,21 @@ class Cluster:
             _wait_for(jobs, self._patience + (cleanup.PATIENCE if launch else 0))
             said = {host: _contents(output) for host, output in outputs.items()}
         self._complaints |= {host: f"; the launcher said:\n{text[-600:]}" * bool(text) for host, text in said.items()}
-        # On this side of a cut link, only a whole answer counts.
+        # A link may be cut in mid-answer, so only one with its closing mark counts.
         lines = {host: text.partition(cleanup.OPENING)[2].partition(cleanup.CLOSING) for host, text in said.items()}
         return {
             host: msgspec.json.decode(answer, type=list[HostReport]) for host, (answer, end, _) in lines.items() if end
         }
 
     def run_on_ranks(self, placements: list[Placement], program: list[str], seconds: float) -> str:
-        """Run a program once per placement, for so long at most, and return what was printed."""
+        """Run a program once for each rank, for `seconds` at most, and return what it printed."""
         with tempfile.TemporaryFile("a+b") as output:
             _wait_for([self.start((placement.host for placement in placements), lambda _: program, output)], seconds)
             return _contents(output)
 
 
 def _wait_for(jobs: list[Launched], seconds: float) -> None:
-    """The time is counted in polls, so that it stands still while this process does."""
+    """Wait for the jobs, and then end them. Time is counted in polls, so it stops while this process is paused."""
     try:
         for poll in range(round(seconds / 0.05)):
             if all(job.has_exited() for job in jobs):

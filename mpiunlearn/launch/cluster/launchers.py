@@ -80,9 +80,8 @@ class Launcher:
         flags, wrapper = [], []
         if self.is_hydra:
             flags, wrapper = ["-disable-auto-cleanup"], HYDRA_WRAPPER
-            flags += (
-                ["-hosts", ",".join(named)] if named else [] if self.flags else ["-launcher", "fork", "-rmk", "user"]
-            )
+            local = [] if self.flags else ["-launcher", "fork", "-rmk", "user"]
+            flags += ["-hosts", ",".join(named)] if named else local
         elif self.open_mpi:
             flags = self._open_mpi_flags(self.open_mpi, bool(named), scratch, live)
             wrapper = [*TIDYING_WRAPPER, str(scratch)] if named else []

@@ -25,12 +25,12 @@ def place(
     # A site's file may lie on one host only, so its user must be able to tell where it will run.
     homes = _in_order(sorted(graph), sizes) if experiment.config.data.sites else _split(graph, sizes)
     placements = {name: list[Placement]() for name in names if name not in lost}
-    homeless: list[Placement] = []
+    displaced: list[Placement] = []
     for name, count, home in zip(names, counts, homes, strict=True):
         living = [client for client in home if client not in dead]
         for clients in _split(graph.subgraph(living), _shares(len(living), [1] * min(count, len(living)))):
-            placements.get(name, homeless).append(Placement(host=name, clients=clients, crowd=len(home)))
-    for placement in homeless:
+            placements.get(name, displaced).append(Placement(host=name, clients=clients, crowd=len(home)))
+    for placement in displaced:
         placement.host = min(placements, key=lambda name: len(placements[name]) / slots[name])
         placements[placement.host].append(placement)
     ranks = [placement for theirs in placements.values() for placement in theirs]
@@ -39,7 +39,7 @@ def place(
 
 
 def _shares(total: int, weights: list[int]) -> list[int]:
-    """Whole numbers in proportion. The first gets any odd one."""
+    """Split `total` into whole numbers in proportion to the weights. Remainders go to the first."""
     whole = sum(weights)
     return [end - start for start, end in pairwise([0, *(-(-total * upto // whole) for upto in accumulate(weights))])]
 

@@ -60,7 +60,7 @@ class Launched:
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:
-    """Also removes the shared memory that MPI would remove in Finalize. A file left behind can break a later start."""
+    """Kill the processes, and remove MPI's shared memory, since a file left behind can break a later start."""
     segments = set[str]()
     for process in (processes := list(processes)):
         with contextlib.suppress(OSError):

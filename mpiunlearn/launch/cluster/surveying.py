@@ -25,12 +25,8 @@ Document = dict[str, Any]
 def question_for(config: "Config", placements: list["Placement"]) -> Document:
     plain = config.plain()
     ids = [name for event in plain["events"] for name in event.get("ids", ())]
-    return {
-        "data": plain["data"],
-        "ids": ids,
-        "private": bool(config.privacy),
-        "clients": [s.clients for s in placements],
-    }
+    clients = [placement.clients for placement in placements]
+    return {"data": plain["data"], "ids": ids, "private": bool(config.privacy), "clients": clients}
 
 
 def answer(question: Document, rank: int) -> Document:
@@ -50,14 +46,13 @@ def surveys_in(answers: list[Document]) -> list[Survey]:
 
 
 def survey_on(cluster: "Cluster", folder: "RunFolder", config: "Config") -> list[Survey]:
-    """In a short launch of its own. The answers pass through a place beside the run folder, which all hosts see."""
+    """Return the sites' surveys, from a short launch that writes them beside the run folder."""
     from mpiunlearn.experiment.experiment import Experiment
 
     placements = cluster.place(Experiment(config))
+    nearest = next(filter(Path.is_dir, (folder.path, *folder.path.parents)))
     try:
-        scratch = tempfile.TemporaryDirectory(
-            prefix=".survey-", dir=next(filter(Path.is_dir, (folder.path, *folder.path.parents)))
-        )
+        scratch = tempfile.TemporaryDirectory(prefix=".survey-", dir=nearest)
     except OSError as error:
         raise InputError(f"--out: cannot write to {folder.path}: {error.strerror}") from error
     with scratch as place:

@@ -1,4 +1,4 @@
-"""A host's answer to the probe. After a launch it also clears what is left, and hands in the report."""
+"""What a probe runs on a host. After a launch, it kills what is left there and prints the host's reports."""
 
 import contextlib
 import shutil
@@ -7,7 +7,6 @@ import sys
 import time
 
 import msgspec
-import psutil
 
 from mpiunlearn.launch.cluster.processes import kill
 from mpiunlearn.launch.ranks.stub import address_of, scratch_of, sign_of_life
@@ -20,17 +19,20 @@ PATIENCE = 5.0
 
 
 def clean_up(folder: RunFolder, launch: str, place: str) -> list[HostReport]:
-    def here() -> list[HostReport]:
-        return [t for t in host_reports(folder, launch) if (t.host, t.place) == (socket.gethostname(), place)]
+    """Kill what is left of a launch on this host, and return the host's reports."""
 
-    # A monitor that can do so closes its report by itself.
+    def own_reports() -> list[HostReport]:
+        here = socket.gethostname(), place
+        return [report for report in host_reports(folder, launch) if (report.host, report.place) == here]
+
     deadline = time.monotonic() + PATIENCE
-    while time.monotonic() < deadline and any(t.ranks and not t.closed and _is_awake(t) for t in here()):
+    while time.monotonic() < deadline and any(map(_will_close, own_reports())):
         time.sleep(0.1)
-    reports = {report.pid: liveness.local_process(report) for report in here()}
-    found = here()
-    for report in found:
-        monitor = reports.get(report.pid)
+    # Look for the monitors first: one that ends in between has then closed the report that is read.
+    monitors = {report.pid: liveness.local_process(report) for report in own_reports()}
+    reports = own_reports()
+    for report in reports:
+        monitor = monitors.get(report.pid)
         ranks = {rank: process for rank, seen in report.ranks.items() if (process := liveness.local_process(seen))}
         for rank, process in ranks.items():
             if liveness.is_stopped(process):
@@ -40,11 +42,12 @@ def clean_up(folder: RunFolder, launch: str, place: str) -> list[HostReport]:
     with contextlib.suppress(OSError):
         address_of(launch, place).unlink()
     shutil.rmtree(scratch_of(launch), ignore_errors=True)
-    return found
+    return reports
 
 
-def _is_awake(report: HostReport) -> bool:
-    monitor: psutil.Process | None = liveness.local_process(report)
+def _will_close(report: HostReport) -> bool:
+    """Whether the report is open, and its monitor can still close it."""
+    monitor = liveness.local_process(report) if report.ranks and not report.closed else None
     return monitor is not None and not liveness.is_stopped(monitor)
 
 

@@ -31,7 +31,6 @@ from mpiunlearn.store.launches import (
     Launch,
     RankReport,
     RankState,
-    outlived,
     read_launch,
     write_host_report,
 )
@@ -46,11 +45,6 @@ BY_EXIT_CODE: dict[int, RankState] = {
     rank.DISMISSED: RankState.DISMISSED,
     -signal.SIGKILL: RankState.KILLED,
 }
-
-
-def ends_the_launch(state: RankState, launch: Launch, started: bool = True) -> bool:
-    # Start-up is collective, so then the others would wait for a lost rank in vain.
-    return state not in (RankState.RUNNING, RankState.FINISHED, *(outlived(launch) if started else ()))
 
 
 class Monitor:
@@ -75,7 +69,7 @@ class Monitor:
             self._close()
 
     def _load_for_all(self) -> "Experiment | None":
-        """None if each rank must load for itself.
+        """The experiment, loaded once for all ranks; or None if each must load it itself.
 
         Neither threads nor CUDA survive a fork, and a plugin may start both when it is imported.
         """
@@ -92,12 +86,12 @@ class Monitor:
             ready = select.select([*waiting, *stubs], [], [], POLL)[0]
             if self._listener in ready:
                 self._fork(self._listener.accept()[0], experiment)
-            self._examine(0 if ready else POLL)
-            # A stub says nothing more, so one that can be read has gone.
-            if set(ready) & set(stubs) or any(ends_the_launch(s.state, self._launch) for s in seen.values()):
+            self._update_states(0 if ready else POLL)
+            # A stub sends nothing after its greeting, so a readable socket means that it has died.
+            if set(ready) & set(stubs) or any(self._launch.ends_with(each.state) for each in seen.values()):
                 end = min(end, time.monotonic() + 2 * stub.AT_ONCE)
             elif end == math.inf:
-                self._release([number for number in self._stubs if number not in self._ranks])
+                self._release_stubs([number for number in self._stubs if number not in self._ranks])
 
     def _is_abandoned(self) -> bool:
         with contextlib.suppress(OSError):
@@ -140,7 +134,7 @@ class Monitor:
             rank.run_supervised(self._folder, experiment or rank.load(self._folder), self._launch)
         rank.leave(Exit.FINISHED)
 
-    def _examine(self, elapsed: float) -> None:
+    def _update_states(self, elapsed: float) -> None:
         seen, timeout = self._report.ranks, self._folder.manifest.timeout
         killed = False
         for number, process in list(self._ranks.items()):
@@ -156,7 +150,7 @@ class Monitor:
                 self._stopped_for[number] = stopped
                 seen[number].state = RankState.FROZEN if stopped > timeout else RankState.RUNNING
         if killed:
-            # If the scheduler is killing all that it started here, that rank was no victim, and this never ends.
+            # Wait before reporting a kill: if the scheduler is ending the whole job, this process dies first.
             time.sleep(stub.AT_ONCE)
         self._write_report()
 
@@ -171,13 +165,13 @@ class Monitor:
                 write_host_report(self._folder, self._launch.id, self._report)
                 self._written = now
 
-    def _release(self, numbers: list[int]) -> None:
+    def _release_stubs(self, numbers: list[int]) -> None:
         for number in numbers:
             with self._stubs.pop(number) as link, contextlib.suppress(OSError):
                 link.sendall(stub.FINISHED if self._report.ranks[number].state is RankState.FINISHED else stub.DIED)
 
     def _close(self) -> None:
-        self._examine(0)
+        self._update_states(0)
         kill(self._ranks.values())
         for number, process in self._ranks.items():
             os.waitpid(process.pid, 0)
@@ -186,7 +180,7 @@ class Monitor:
         self._report.closed = True
         self._write_report()
         self._address.unlink(missing_ok=True)
-        self._release(list(self._stubs))
+        self._release_stubs(list(self._stubs))
 
 
 def main() -> NoReturn:

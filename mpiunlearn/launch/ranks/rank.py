@@ -18,6 +18,8 @@ import numpy as np
 from mpiunlearn.common.errors import Exit, InputError, RunError
 from mpiunlearn.launch.supervision.lost_sites import missing_files, without_files
 from mpiunlearn.protocol.events import EventType
+from mpiunlearn.protocol.ledger import Key
+from mpiunlearn.protocol.peer import Mode
 from mpiunlearn.store import liveness
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
@@ -27,6 +29,7 @@ from mpiunlearn.transport import Severed
 from mpiunlearn.transport.mpi import START_UP_SECONDS, World
 
 if TYPE_CHECKING:
+    from mpiunlearn.client.client import Client
     from mpiunlearn.experiment.experiment import Experiment
 
 MOST_CORES = 4096
@@ -55,9 +58,9 @@ def describe_failure(client: int, error: BaseException) -> str:
 
 
 def threads_for(world: World, clients: int, crowd: int | None = None) -> int:
-    """A client's share of the cores that this rank may run on, so that packing clients into ranks changes no bit.
+    """How many threads a client gets: its share of this rank's cores, however the clients are packed into ranks.
 
-    `crowd` stands in for the number of clients on this host.
+    `crowd`, if given, replaces the number of clients on this host.
     """
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     mine = np.isin(np.arange(MOST_CORES), list(cores))
@@ -76,10 +79,8 @@ def has_died(folder: RunFolder, launch: Launch, client: int, incarnation: int) -
     if not (launch.live and launch.unlearns):
         return False
     if launch.id:
-        return rank_states(host_reports(folder, launch.id)).get(record.rank or 0) in (
-            RankState.KILLED,
-            RankState.FROZEN,
-        )
+        state = rank_states(host_reports(folder, launch.id)).get(record.rank or 0)
+        return state in (RankState.KILLED, RankState.FROZEN)
     process = liveness.local_process(record)
     return record.host == socket.gethostname() and (process is None or liveness.is_stopped(process))
 
@@ -106,36 +107,40 @@ def _stop_for_missing_files(world: World, folder: RunFolder, experiment: "Experi
     world.highest(0, START_UP_SECONDS)
 
 
+def _own_clients(world: World, folder: RunFolder, experiment: "Experiment", launch: Launch) -> list["Client"]:
+    """Set up this rank's device, and load its clients from the last checkpoint."""
+    from mpiunlearn.client.resuming import clients_from
+    from mpiunlearn.learning.device import choose_device, set_up
+
+    config, placement = experiment.config, launch.placements[world.rank]
+    if config.data.sites:
+        _stop_for_missing_files(world, folder, experiment, launch)
+    device, own = choose_device(config.device, world.local_rank), placement.clients + placement.idle
+    # This is collective, so it is called even if the config sets the threads.
+    threads = threads_for(world, len(own), placement.crowd if placement.host or world.is_local else None)
+    set_up(device, config.threads or threads)
+    return clients_from(folder, experiment, own, device)
+
+
 def serve(world: World, folder: RunFolder, experiment: "Experiment", launch: Launch) -> bool:
     """Run this rank's clients to their end, and say whether all ranks are still there. Raises what ends it early."""
     from mpiunlearn.client.host import Abandoned
     from mpiunlearn.client.mpi_host import MpiHost
     from mpiunlearn.client.recorder import Recorder
-    from mpiunlearn.client.resuming import clients_from
-    from mpiunlearn.learning.device import choose_device, set_up
-    from mpiunlearn.protocol.peer import Mode
 
-    config, placement, host = experiment.config, launch.placements[world.rank], None
+    host = None
     rank_of = {client: rank for rank, each in enumerate(launch.placements) for client in each.clients + each.idle}
     try:
-        if config.data.sites:
-            _stop_for_missing_files(world, folder, experiment, launch)
-        device = choose_device(config.device, world.local_rank)
-        threads = threads_for(
-            world,
-            len(placement.clients + placement.idle),
-            placement.crowd if placement.host or world.is_local else None,
-        )
-        set_up(device, config.threads or threads)
-        clients = clients_from(folder, experiment, placement.clients + placement.idle, device)
+        clients = _own_clients(world, folder, experiment, launch)
         recorder = Recorder(experiment, folder, clients, world.rank, launch.id or None)
         experiment.release_data()
         gc.freeze()
         gc.enable()
+        # Taken before the run, to tell this launch's deaths from earlier ones.
         known = {notice.key for notice in clients[0].view.ledger}
         to_come = kills_to_come(experiment, recorder.control, launch.placements).values()
         # Another rank may have many more samples to pass through a frozen body.
-        world.highest(0, math.inf if config.model.trainable == "head" else START_UP_SECONDS)
+        world.highest(0, math.inf if experiment.config.model.trainable == "head" else START_UP_SECONDS)
         neighbours = {rank_of[other] for client in clients for other in experiment.graph[client.id]} - {world.rank}
         transport = world.connect(sorted(neighbours))
         host = MpiHost(clients, recorder, transport, rank_of, partial(has_died, folder, launch), SIGNALLED.is_set)
@@ -143,21 +148,32 @@ def serve(world: World, folder: RunFolder, experiment: "Experiment", launch: Lau
     except (Abandoned, Severed):
         raise
     except BaseException as error:
-        culprit = host.current.id if host and host.current else placement.clients[0]
+        culprit = host.current.id if host and host.current else launch.placements[world.rank].clients[0]
         raise RunError(describe_failure(culprit, error)) from error
-    if any(client.peer.mode is Mode.FENCED for client in clients):
+    if Mode.FENCED in (client.peer.mode for client in clients):
         leave(Exit.FINISHED if launch.id else Exit.DEGRADED)
-    deaths = [(c.view, n) for c in clients for n in c.view.ledger if n.kind == EventType.CRASH and n.key not in known]
-    scripted = all(view.timeline.is_scripted(notice.client, notice.serial) for view, notice in deaths)
-    return scripted and not any(map(recorder.control.has_killed, to_come))
+    return not _saw_a_real_death(clients, known) and not any(map(recorder.control.has_killed, to_come))
+
+
+def _saw_a_real_death(clients: list["Client"], known: set[Key]) -> bool:
+    """Whether the clients have heard of a crash that is neither `known` nor scripted."""
+    crashes = ((c.view, n) for c in clients for n in c.view.ledger if n.kind == EventType.CRASH and n.key not in known)
+    return not all(view.timeline.is_scripted(notice.client, notice.serial) for view, notice in crashes)
 
 
 def shut_down(world: World, timeout: float, code: int = Exit.FINISHED) -> None:
-    """Only for a job that is whole: Finalize hangs once a rank has died."""
+    """Finalize MPI, or exit with `code` if that hangs. Call it only if no rank has died."""
     watchdog = threading.Timer(2 * timeout + 30, leave, [code])
     watchdog.daemon = True
     watchdog.start()
     world.finalize(timeout + 10)
+
+
+def report(control: Control, message: str) -> bool:
+    """Record and print an error, if it is the run's first. Returns whether it is."""
+    if first := control.report_error(message):
+        print(f"mpiunlearn: {message}", file=sys.stderr, flush=True)
+    return first
 
 
 @contextlib.contextmanager
@@ -168,9 +184,7 @@ def reporting_failure(control: Control) -> Iterator[None]:
         print(f"mpiunlearn: {error}", file=sys.stderr)
         leave(SEVERED)
     except Exception as error:
-        message = str(error) if isinstance(error, RunError | InputError) else traceback.format_exc()
-        if control.report_error(message):
-            print(f"mpiunlearn: {message}", file=sys.stderr)
+        report(control, str(error) if isinstance(error, RunError | InputError) else traceback.format_exc())
         leave(Exit.FAILED)
 
 

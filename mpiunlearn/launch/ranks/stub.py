@@ -18,7 +18,7 @@ from pathlib import Path
 
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", "SLURM_PROCID")
 FINISHED, DIED = b".", b"x"
-# Whoever kills a host or a job kills its processes one by one. To outlive another by this long is to be spared.
+# A job's processes are killed one by one. Deaths within this many seconds count as one event.
 AT_ONCE = 0.5
 
 
@@ -32,17 +32,17 @@ def scratch_of(job: str) -> Path:
 
 
 def address_of(launch: str, place: str) -> Path:
-    """Short, as the path of a socket must be."""
+    """The path of the monitor's socket. It is hashed, since such a path must be short."""
     return scratch_of(f"{launch}-{zlib.crc32(f'{place} {socket.gethostname()}'.encode()):x}")
 
 
 def sign_of_life(folder: Path, launch: str, place: str) -> Path:
-    """Shows that a host has outlived its monitor."""
+    """The file with which a stub shows that its host has outlived the monitor."""
     return folder / "control" / f"launch-{launch}" / f"alive-{place}"
 
 
 def _start_monitor(folder: Path, launch: str, place: str) -> None:
-    """Only the first stub on a host gets the address."""
+    """Start the host's monitor, unless another stub has bound its socket first."""
     with socket.socket(socket.AF_UNIX) as listener, (folder / "ranks.log").open("ab") as log:
         mask = os.umask(0o077)
         try:

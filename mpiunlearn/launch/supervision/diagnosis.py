@@ -1,14 +1,6 @@
-"""Who is to blame for the end of a launch. Unlearning cannot be undone, so whoever is in doubt is restarted.
+"""Why a launch ended, and which ranks crashed. Unlearning cannot be undone, so whoever is in doubt is restarted.
 
-evidence                                                      the rank's clients
-------------------------------------------------------------  ------------------
-its monitor saw it killed by SIGKILL, or frozen               have crashed
-its host no longer answers                                    have crashed
-its host answers, but all that ran there died without a word  have crashed
-any other signal or exit code, or its launcher ended it       are restarted
-all ranks died at once, or most hosts did                     are restarted
-
-Even those that have crashed are restarted, unless `failures.on_crash` is `unlearn`.
+The rules are listed under "Who counts as crashed" in docs/how-to/clusters.md.
 """
 
 from collections.abc import Collection, Iterable
@@ -22,9 +14,9 @@ from mpiunlearn.store.launches import HostReport, Launch, RankState, rank_states
 class Diagnosis:
     victims: set[int]
     """The ranks whose clients have crashed."""
-    story: str
+    cause: str
     from_outside: bool
-    """Whether something outside the ranks struck. If not, the same may well happen again."""
+    """Whether the cause lay outside the ranks, as a kill does. If not, it may well recur."""
     suspects: set[int]
     """The ranks that died while others did not. If that recurs, their clients may be the cause."""
 
@@ -32,50 +24,66 @@ class Diagnosis:
 def diagnose(
     launch: Launch, reports: list[HostReport], silent: Collection[str], needed: set[int], may_be_reaped: bool
 ) -> Diagnosis:
-    """`silent` hosts do not answer. The `needed` ranks are those whose death would be news.
+    """`silent` are the hosts that no longer answer, and `needed` the ranks whose clients still take part.
 
-    `may_be_reaped` says that a scheduler kills all that a launcher has started when that gives up.
+    `may_be_reaped` says that a scheduler may have killed a host's processes, which is then no crash.
     """
-    ends = {rank: state for rank, state in rank_states(reports).items() if rank in needed or not launch.live}
-    ends = {rank: RankState.KILLED if state is RankState.SCRIPTED else state for rank, state in ends.items()}
-    struck = {rank for rank, state in ends.items() if state in (RankState.KILLED, RankState.FROZEN)}
-    hosts = {placement.host for placement in launch.placements}
-    mute = {t.place for t in reports if not t.closed and t.host != launch.origin} - {ANYWHERE}
-    if silent:
-        # A host that saw the launch out, when a killed rank explains its end, has only missed the probe.
-        lost = set(silent) - ({t.place for t in reports if t.closed} if struck else set())
-    else:
-        lost = set() if may_be_reaped else mute
+    states = {rank: state for rank, state in rank_states(reports).items() if rank in needed or not launch.live}
+    killed, frozen = _ranks_in(states, RankState.KILLED, RankState.SCRIPTED), _ranks_in(states, RankState.FROZEN)
+    struck, faulted = killed | frozen, _ranks_in(states, RankState.FAULTED)
+    wiped = _wiped_hosts(launch, reports)
+    lost = set(silent) if silent or may_be_reaped else wiped
+    if silent and struck:
+        # A killed rank explains the end, so a silent host that closed its report has only missed the probe.
+        lost -= {report.place for report in reports if report.closed}
     victims = struck | {rank for rank, placement in enumerate(launch.placements) if placement.host in lost}
-    # Ranks that are being killed one by one may fault before their turn.
-    nobody_spared = all(rank in struck or ends.get(rank) is RankState.FAULTED for rank in needed)
-    at_once = victims >= needed or 2 * len(lost) > len(hosts) or (nobody_spared and 2 * len(struck) > len(needed))
-    events = [f"the host {host} no longer answers" for host in sorted(silent)]
-    events += [f"all processes on the host {host} died" for host in sorted(mute - set(silent))]
-    for state, words in ((RankState.KILLED, "killed"), (RankState.FROZEN, "frozen")):
-        if ranks := [rank for rank in sorted(ends) if ends[rank] is state]:
-            events.append(f"{listed('rank', ranks)} {'was' if len(ranks) == 1 else 'were'} {words}")
-    story = ", and ".join(events) or _without_a_culprit(reports)
-    suspects = needed & (victims or {rank for rank, state in ends.items() if state is RankState.FAULTED})
+    causes = _outside_causes(set(silent), wiped, killed, frozen)
+    suspects = needed & (victims or faulted)
+    at_once = victims >= needed or _most_died(launch, lost, needed, struck, faulted)
     return Diagnosis(
         victims=set() if at_once else victims & needed,
-        story=story,
-        from_outside=bool(events),
+        cause=", and ".join(causes) or _inside_cause(reports),
+        from_outside=bool(causes),
         suspects=suspects if suspects < needed else set(),
     )
 
 
-def _without_a_culprit(reports: list[HostReport]) -> str:
+def _wiped_hosts(launch: Launch, reports: list[HostReport]) -> set[str]:
+    """The hosts on which the monitor died with all its ranks, as in a reboot."""
+    return {report.place for report in reports if not report.closed and report.host != launch.origin} - {ANYWHERE}
+
+
+def _most_died(launch: Launch, lost: set[str], needed: set[int], struck: set[int], faulted: set[int]) -> bool:
+    # Ranks that are being killed one by one may fault before their turn.
+    most_ranks = needed <= struck | faulted and 2 * len(struck) > len(needed)
+    return most_ranks or 2 * len(lost) > len({placement.host for placement in launch.placements})
+
+
+def _ranks_in(states: dict[int, RankState], *wanted: RankState) -> set[int]:
+    return {rank for rank, state in states.items() if state in wanted}
+
+
+def _outside_causes(silent: set[str], wiped: set[str], killed: set[int], frozen: set[int]) -> list[str]:
+    causes = [f"the host {host} no longer answers" for host in sorted(silent)]
+    causes += [f"all processes on the host {host} died" for host in sorted(wiped - silent)]
+    for ranks, how in ((killed, "killed"), (frozen, "frozen")):
+        if ranks:
+            causes.append(f"{numbered('rank', sorted(ranks))} {'was' if len(ranks) == 1 else 'were'} {how}")
+    return causes
+
+
+def _inside_cause(reports: list[HostReport]) -> str:
     seen = sorted((rank, each.state, each.how) for report in reports for rank, each in report.ranks.items())
     if faults := [(rank, how) for rank, state, how in seen if state is RankState.FAULTED]:
         first = faults[0][1]
-        return f"{listed('rank', [rank for rank, how in faults if how == first])} ended with {first}"
+        return f"{numbered('rank', [rank for rank, how in faults if how == first])} ended with {first}"
     if any(state is RankState.SEVERED for _, state, _ in seen):
         return "ranks that were alive did not hear each other within failures.timeout"
     return "the launcher ended the job"
 
 
-def listed(noun: str, numbers: Iterable[object]) -> str:
+def numbered(noun: str, numbers: Iterable[object]) -> str:
+    """As in "ranks 1, 2 and 5"."""
     words = [str(number) for number in numbers]
     if len(words) > 8:
         words[7:] = [f"{len(words) - 7} more"]

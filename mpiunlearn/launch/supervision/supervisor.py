@@ -18,7 +18,7 @@ from mpiunlearn.launch.opening.folder import reopen_folder
 from mpiunlearn.launch.ranks import stub
 from mpiunlearn.launch.ranks.cleanup import clean_up
 from mpiunlearn.launch.ranks.rank import kills_to_come
-from mpiunlearn.launch.supervision.diagnosis import Diagnosis, diagnose, listed
+from mpiunlearn.launch.supervision.diagnosis import Diagnosis, diagnose, numbered
 from mpiunlearn.launch.supervision.lost_sites import how_to_forget
 from mpiunlearn.launch.supervision.watch import Watch
 from mpiunlearn.protocol.events import EventType
@@ -41,23 +41,20 @@ class Supervisor:
         self.control, self.failures = Control(folder), experiment.config.failures
 
     def run(self) -> None:
-        self._launch_until_over()
-        requeue_if_preempted(self.folder)
-
-    def _launch_until_over(self) -> None:
         relaunches, unexplained, suspects = 0, [], []
-        while diagnosis := self._carry_out(launch := self._plan()):
-            story = self._record_crashes(launch, diagnosis)
+        while diagnosis := self._run_launch(launch := self._plan()):
+            reason = self._record_crashes(launch, diagnosis)
             if self._is_stopping():
-                return
+                break
             unexplained += [] if diagnosis.from_outside else [checkpoints.latest_whole(self.folder)]
             suspects.append({client for rank in diagnosis.suspects for client in launch.placements[rank].clients})
             if obstacle := self._obstacle(relaunches, unexplained):
-                self._give_up(f"{diagnosis.story}, {obstacle}", set.intersection(*suspects[-TRIES_PER_CHECKPOINT:]))
-                return
+                self._give_up(f"{diagnosis.cause}, {obstacle}", set.intersection(*suspects[-TRIES_PER_CHECKPOINT:]))
+                break
             reopen_folder(self.experiment, self.folder)
             tick, relaunches = self.folder.manifest.resume_tick, relaunches + 1
-            note_relaunch(self.folder, f"{story}, from {'the start' if tick is None else f'tick {tick}'}")
+            note_relaunch(self.folder, f"{reason}, from {'the start' if tick is None else f'tick {tick}'}")
+        requeue_if_preempted(self.folder)
 
     def _give_up(self, why: str, keep_dying: set[int]) -> None:
         lost = sorted((keep_dying & self._members()) - self._crashed())
@@ -65,11 +62,10 @@ class Supervisor:
         self.control.report_error(why + how_to_forget(self.folder, lost, self.cluster.hosts))
 
     def _crashed(self) -> set[int]:
-        """Those who have died, and whom no event brings back."""
+        """The clients that are on record as crashed, and that no event brings back."""
         back = {(event.client, event.incarnation) for event in self.experiment.script.events if event.after_death}
-        return {
-            a.client for a in on_record(self.folder) if a.cause == EventType.CRASH and (a.client, a.serial) not in back
-        }
+        crashes = {(asked.client, asked.serial) for asked in on_record(self.folder) if asked.cause == EventType.CRASH}
+        return {client for client, _ in crashes - back}
 
     def _obstacle(self, relaunches: int, unexplained: list[int | None]) -> str | None:
         if not self.cluster.left:
@@ -82,16 +78,15 @@ class Supervisor:
 
     def _plan(self) -> Launch:
         dead = self._crashed()
-        # Someone must be left to find that nobody is.
+        # If all clients have crashed, ranks must still start, to record that.
         placements = self.cluster.place(self.experiment, dead if len(dead) < self.experiment.clients else ())
-        survives = self.cluster.is_local and self.cluster.launcher.is_known
+        one_each = all(len(placement.clients) == 1 for placement in placements)
+        survives = one_each and self.cluster.is_local and self.cluster.launcher.is_known
         unlearns, kills = self.failures.on_crash == "unlearn", kills_to_come(self.experiment, self.control, placements)
         return Launch(
             id=secrets.token_hex(6),
             placements=placements,
-            live=survives
-            and (unlearns or bool(kills))
-            and all(len(placement.clients) == 1 for placement in placements),
+            live=survives and (unlearns or bool(kills)),
             unlearns=unlearns,
             kills=kills,
             hosts=self.cluster.hosts,
@@ -99,8 +94,8 @@ class Supervisor:
             node_environment={name: os.environ[name] for name in NODE_VARIABLES if name in os.environ},
         )
 
-    def _carry_out(self, launch: Launch) -> Diagnosis | None:
-        """Start the ranks, and wait for their end. None if that is the end of the run, too."""
+    def _run_launch(self, launch: Launch) -> Diagnosis | None:
+        """Start the ranks and wait for their end. Returns why they ended, or None if the run is over."""
         write_launch(self.folder, launch)
         self.control.set_launch(launch.id)
         program = [sys.executable, "-m", stub.__name__, str(self.folder.path), launch.id]
@@ -115,7 +110,7 @@ class Supervisor:
                 Watch(self.folder, launch, self.cluster, self.show).follow(job)
                 job.track()
                 done = self._is_done()
-                # Until all who are dying together have died.
+                # Ranks that are killed together die one by one, so wait for the last before the diagnosis.
                 time.sleep(0 if done else 2 * stub.AT_ONCE)
             finally:
                 self.control.set_launch(None)
@@ -138,13 +133,13 @@ class Supervisor:
             answers[ANYWHERE] = clean_up(self.folder, launch.id, ANYWHERE)
         elif not self._is_stopping():
             answers = self.cluster.probe(hosts, str(self.folder.path), launch.id)
-        handed_in = {(t.host, t.pid): t for answer in answers.values() for t in answer}
-        reports = {(t.host, t.pid): t for t in host_reports(self.folder, launch.id)} | handed_in
+        fetched = {(report.host, report.pid): report for answer in answers.values() for report in answer}
+        reports = {(report.host, report.pid): report for report in host_reports(self.folder, launch.id)} | fetched
         # A scheduler that is ending the job lets nothing start, and kills all that runs.
         stopping = self._is_stopping()
         silent = set() if stopping else hosts - answers.keys()
         self.cluster.lost |= silent
-        if silent or len(reports) > len(handed_in):
+        if silent or len(reports) > len(fetched):
             # By then, a rank that is out of reach looks whether its launch is over before it writes again.
             time.sleep(max(0, over + 2 * LEASE - time.monotonic()))
         members = self._members()
@@ -161,7 +156,7 @@ class Supervisor:
         return {client.id for client in status.active} | _too_late(status)
 
     def _record_crashes(self, launch: Launch, diagnosis: Diagnosis) -> str:
-        """Returns what happened, and what becomes of the clients."""
+        """Under `on_crash: unlearn`, put the victims on record. Returns a sentence for the relaunch's log line."""
         records, members = read_records(self.folder), self._members()
         struck = [client for rank in sorted(diagnosis.victims) for client in launch.placements[rank].clients]
         # One that has done its work, or dies by the script, has not crashed.
@@ -169,12 +164,11 @@ class Supervisor:
         crashed = sorted(members.intersection(struck) - spared) if launch.unlearns else []
         for client in crashed:
             incarnation = records[client].incarnation if client in records else 0
-            put_on_record(
-                self.folder, Asked(cause=EventType.CRASH, client=client, serial=incarnation, reason=diagnosis.story)
-            )
+            crash = Asked(cause=EventType.CRASH, client=client, serial=incarnation, reason=diagnosis.cause)
+            put_on_record(self.folder, crash)
         if not crashed:
-            return f"{diagnosis.story}; all clients go on"
-        return f"{diagnosis.story}; the others unlearn {listed('client', crashed)} and go on"
+            return f"{diagnosis.cause}; all clients go on"
+        return f"{diagnosis.cause}; the others unlearn {numbered('client', crashed)} and go on"
 
 
 def _too_late(status: Status) -> set[int]:

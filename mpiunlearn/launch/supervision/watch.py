@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from mpiunlearn.launch.cluster.cluster import Cluster
 from mpiunlearn.launch.cluster.processes import Launched
-from mpiunlearn.launch.ranks.monitor import ends_the_launch
 from mpiunlearn.store.control import Control
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.launches import Launch, RankState, host_reports, rank_states
@@ -30,7 +29,7 @@ class Watch:
         self._patience = 2 * folder.manifest.timeout + EXIT_GRACE
         self._started = False
         self._begun = self._last_sign = self._next_look = time.monotonic()
-        self._deadline, self._next_call = self._begun + START_UP_SECONDS, self._begun + self._patience
+        self._deadline, self._next_probe = self._begun + START_UP_SECONDS, self._begun + self._patience
         self._touched = 0.0
         self._features: object = None
 
@@ -40,10 +39,10 @@ class Watch:
                 job.track()
             # A hiccup of the file system is no reason to end the job.
             with contextlib.suppress(OSError):
-                ends = set(rank_states(host_reports(self._folder, self._launch.id)).values())
+                states = set(rank_states(host_reports(self._folder, self._launch.id)).values())
                 if time.monotonic() >= self._next_look:
-                    self._look(anyone_runs=RankState.RUNNING in ends)
-                if self._control.error() or any(ends_the_launch(state, self._launch, self._started) for state in ends):
+                    self._look(anyone_runs=RankState.RUNNING in states)
+                if self._control.error() or any(self._launch.ends_with(state, self._started) for state in states):
                     return
                 if self._has_lost_touch():
                     return
@@ -55,9 +54,8 @@ class Watch:
         start, records = time.monotonic(), read_records(self._folder)
         self._show(status := read_status(self._folder, records))
         # A shared file system is asked for no more than so many files a second.
-        self._next_look = start + max(
-            2 * POLL, len(self._launch.placements) / FILES_PER_SECOND, 10 * (time.monotonic() - start)
-        )
+        pause = max(2 * POLL, len(self._launch.placements) / FILES_PER_SECOND)
+        self._next_look = start + max(pause, 10 * (time.monotonic() - start))
         if not self._started and len(records) == len(status.clients):
             self._started, self._deadline, self._last_sign = True, math.inf, start
         elif not self._started and status.features != self._features and not self._control.stop_requested():
@@ -70,17 +68,17 @@ class Watch:
             self._end_within(STOP_GRACE)
 
     def _has_lost_touch(self) -> bool:
-        """Ranks report a silent host themselves, unless they have yet to start or are all out of reach."""
+        """Whether a host has gone silent in start-up, or all have since. Otherwise the ranks report silence."""
         now = time.monotonic()
-        if now < self._next_call:
+        if now < self._next_probe:
             return False
         if self._started:
             files = self._folder.clients.glob("*.json")
-            touched, self._next_call = max((path.stat().st_mtime for path in files), default=0), now + self._patience
+            touched, self._next_probe = max((path.stat().st_mtime for path in files), default=0), now + self._patience
             if touched != self._touched:
                 self._touched, self._last_sign = touched, now
             return now - self._last_sign > self._patience + NFS_DELAY
         hosts = set() if self._cluster.is_local else {placement.host for placement in self._launch.placements}
         silent = hosts - self._cluster.probe(hosts).keys()
-        self._next_call = 2 * time.monotonic() - self._begun
+        self._next_probe = 2 * time.monotonic() - self._begun
         return bool(silent)
