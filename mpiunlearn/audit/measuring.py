@@ -1,8 +1,9 @@
 """Audit a run's requests: before, right after, after further training, and after a return."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,10 +28,10 @@ AVERAGE = None
 
 @dataclass
 class _Answers:
-    """One run's at one moment, by client and for the `AVERAGE` model. `on_site` is what the clients measured."""
+    """One run's predictions at one moment, by client and for the `AVERAGE`. `on_site` is what clients measured."""
 
     of: dict[int | None, scores.Predictions] = field(default_factory=dict)
-    on_site: dict[int, Scores] = field(default_factory=dict)
+    on_site: Mapping[Any, Scores] = field(default_factory=dict)
 
 
 class _ProbeAfterPurge(Probe):
@@ -49,80 +50,80 @@ class Auditor:
 
     def __init__(self, first: RunFolder, retrained: Sequence[RunFolder]) -> None:
         self._retrained = [AuditedRun(folder) for folder in retrained]
-        self._first = self._subject(first)
+        self._first = self._audited_run(first)
         self._probes: dict[tuple[Scope, str, bool], Probe] = {}
 
     def audit(self, folder: RunFolder, announcement: str) -> list[AuditedRequest]:
-        subject = self._subject(folder)
-        basis = [EDITION, subject.fingerprint, *(each.fingerprint for each in self._retrained)]
+        run = self._audited_run(folder)
+        basis = [EDITION, run.fingerprint, *(each.fingerprint for each in self._retrained)]
         stored = read_json(folder.audit_file) if folder.audit_file.exists() else {}
         # What was measured stays true when a file goes, and what was not can be measured when a file comes.
         if stored.get("basis") == basis and not (stored["unread"] and self._first.reach.among(stored["unread"])):
             return [AuditedRequest.parse(row, folder.audit_file) for row in stored["requests"]]
         say(announcement)
-        costs, unread = Costs(subject), set[int]()
-        requests = [self._request(subject, row, costs, unread) for row in subject.status.served]
+        costs, unread = Costs(run), set[int]()
+        requests = [self._request(run, row, costs, unread) for row in run.status.served]
         rows = [request.plain() for request in requests]
         folder.make_private()
         write_json(folder.audit_file, folder.stamp(basis=basis, unread=sorted(unread), requests=rows))
         return requests
 
-    def _subject(self, folder: RunFolder) -> AuditedRun:
+    def _audited_run(self, folder: RunFolder) -> AuditedRun:
         return next((each for each in self._retrained if each.folder.path == folder.path), None) or AuditedRun(folder)
 
-    def _request(self, subject: AuditedRun, row: RequestStatus, costs: Costs, unread: set[int]) -> AuditedRequest:
-        request, ticks = Request(*row.key), subject.moments(row)
-        scopes = {name: scope for name, tick in ticks.items() if (scope := subject.scope(row, tick)).stayers}
+    def _request(self, run: AuditedRun, row: RequestStatus, costs: Costs, unread: set[int]) -> AuditedRequest:
+        request, ticks = Request(*row.key), run.moments(row)
+        scopes = {name: scope for name, tick in ticks.items() if (scope := run.scope(row, tick)).stayers}
         audited = AuditedRequest(id=row.id, marked=False, moments={}, costs=costs.of(row))
         for name, scope in scopes.items():
             if name == "later" and ticks["later"] == ticks["after"]:
                 audited.moments[name] = audited.moments["after"]
                 continue
-            probe = self._probe(scope, subject, ticks[name])
+            probe = self._probe(scope, run, ticks[name])
             # The model from before the request is held against the twin that the request leads to.
-            others = [self._answers(run, row, "after" if name == "before" else name, scope) for run in self._retrained]
-            references = [answers for run, answers in zip(self._retrained, others, strict=True) if run is not subject]
-            ours, twin = self._answers(subject, row, name, scope), others[0] if others else _Answers()
+            others = [self._answers(r, row, "after" if name == "before" else name, scope) for r in self._retrained]
+            references = [answers for r, answers in zip(self._retrained, others, strict=True) if r is not run]
+            ours, twin = self._answers(run, row, name, scope), others[0] if others else _Answers()
             audited.moments[name] = _measure(ticks[name], probe, request, ours, twin, references)
         if "after" in scopes:
-            probe = self._probe(scopes["after"], subject, ticks["after"])
+            probe = self._probe(scopes["after"], run, ticks["after"])
             truth, backdoor = probe.truth(request), self._first.experiment.federation.backdoor
             audited.marked = truth.marked > 0 or bool(backdoor and request.departs and backdoor.client == row.client)
             audited.forget_samples = len(truth.labels["forget"])
-            if held_out := subject.experiment.description.held_out:
+            if held_out := run.experiment.description.held_out:
                 audited.own_test_samples = sum(held_out[client] for client in scopes["after"].stayers)
             wanted = {*scopes["after"].stayers, *probe.owners(request)}
             missed = sorted(wanted - set(self._first.reach.among(wanted)))
-            audited.limits = self._limits(subject, row, scopes, truth, missed)
+            audited.limits = self._limits(run, row, scopes, truth, missed)
             unread.update(missed)
         return audited
 
-    def _probe(self, scope: Scope, subject: AuditedRun, tick: int) -> Probe:
-        encoding = subject.encoding(tick)
-        purged = any(row.purged and Request(*row.key) in scope.requests for row in subject.status.requests)
+    def _probe(self, scope: Scope, run: AuditedRun, tick: int) -> Probe:
+        encoding = run.encoding(tick)
+        purged = any(row.purged and Request(*row.key) in scope.requests for row in run.status.requests)
         if (key := (scope, repr(encoding), purged)) not in self._probes:
             kind = _ProbeAfterPurge if purged else Probe
             self._probes[key] = kind(self._first.experiment, self._first.reach, scope, encoding)
         return self._probes[key]
 
-    def _answers(self, subject: AuditedRun, about: RequestStatus, moment: str, scope: Scope) -> _Answers:
-        """Empty for a retrained run that has not come this far."""
-        row = subject.served(about.id)
-        tick = subject.moments(row).get(moment) if row else None
-        if row is None or tick is None or not (stayers := subject.stayers(row, tick)):
+    def _answers(self, run: AuditedRun, about: RequestStatus, moment: str, scope: Scope) -> _Answers:
+        """The run's predictions at this moment of the request; none if it has not come so far."""
+        row = run.served(about.id)
+        tick = run.moments(row).get(moment) if row else None
+        if row is None or tick is None or not (stayers := run.stayers(row, tick)):
             return _Answers()
-        probe, experiment = self._probe(scope, subject, tick), subject.experiment
+        probe, experiment = self._probe(scope, run, tick), run.experiment
         models: dict[int | None, list[int]] = {client: [client] for client in scope.stayers if client in stayers}
         if experiment.algorithm.averages:
             models[AVERAGE] = stayers
         request = Request(*row.key)
-        views = {who: probe.view(subject.answers(probe, tick, group), request, who) for who, group in models.items()}
-        return _Answers(views, {} if experiment.has_public_test else subject.measured(tick, MEASURED_ON_SITE))
+        views = {who: probe.view(run.answers(probe, tick, group), request, who) for who, group in models.items()}
+        return _Answers(views, {} if experiment.has_public_test else run.measured(tick, MEASURED_ON_SITE))
 
     def _limits(
-        self, subject: AuditedRun, row: RequestStatus, scopes: dict[str, Scope], truth: scores.Truth, missed: list[int]
+        self, run: AuditedRun, row: RequestStatus, scopes: dict[str, Scope], truth: scores.Truth, missed: list[int]
     ) -> list[str]:
-        experiment, names = subject.experiment, defaultdict[str | None, list[str]](list)
+        experiment, names = run.experiment, defaultdict[str | None, list[str]](list)
         for client in missed:
             names[self._first.reach.obstacle(client)].append(experiment.name_of(client))
         limits = [
@@ -139,7 +140,7 @@ class Auditor:
         if (canaries := experiment.canaries()) and truth.canaries is None:
             owner = experiment.name_of(canaries.client)
             limits.append(f"The canaries go only when client {owner} does, so they do not test this request.")
-        if (drawn := len(scopes["after"].stayers)) < (stayers := len(subject.stayers(row, row.ticks[1]))):
+        if (drawn := len(scopes["after"].stayers)) < (stayers := len(run.stayers(row, row.ticks[1]))):
             limits.append(f"Means are over {drawn} of the {stayers:,} stayers, drawn at random.")
         return limits
 
@@ -151,9 +152,13 @@ def _measure(
     for who, answers in ours.of.items():
         truth = probe.truth(request, who)
         attack = scores.reference_attack(answers, truth, [each.of[who] for each in references if who in each.of])
-        row = _on_site(ours, who) | scores.score(answers, truth, twin.of.get(who)) | scores.figures(attack, "rmia_{}")
+        row = (
+            ours.on_site.get(who, {})
+            | scores.score(answers, truth, twin.of.get(who))
+            | scores.figures(attack, "rmia_{}")
+        )
         if who in twin.of:
-            twin_table[who] = _on_site(twin, who) | scores.score(twin.of[who], truth)
+            twin_table[who] = twin.on_site.get(who, {}) | scores.score(twin.of[who], truth)
         if twin_table.get(who, {}).keys() & scores.GAP_OVER:
             row["gap"] = scores.gap(row, twin_table[who])
         table[who] = row
@@ -161,11 +166,7 @@ def _measure(
             counts.append(scores.class_counts(answers, truth))
             curves += [attack.curve] if attack else []
     clients, twin_clients = ({c: row for c, row in rows.items() if c is not None} for rows in (table, twin_table))
-    overall, twin_overall = (pd.DataFrame(rows.values()).mean().to_dict() for rows in (clients, twin_clients))
-    if "test_accuracy" in overall:
-        overall["worst_test_accuracy"] = min(row.get("test_accuracy", 1) for row in clients.values())
-    if "gap" in overall:
-        overall["gap"] = scores.gap(overall, twin_overall)
+    overall, twin_overall = _over_clients(clients, twin_clients)
     if truth.canaries is not None:
         # A mean of scores would not be N(0, 1). The score of the mean answer is.
         logits = np.mean([ours.of[client]["canaries"] for client in clients], axis=0)
@@ -181,5 +182,11 @@ def _measure(
     )
 
 
-def _on_site(answers: _Answers, who: int | None) -> Scores:
-    return {} if who is None else answers.on_site.get(who, {})
+def _over_clients(ours: dict[int, Scores], twins: dict[int, Scores]) -> tuple[Scores, Scores]:
+    """The mean scores of the run and of its twin."""
+    overall, twin = (pd.DataFrame(rows.values()).mean().to_dict() for rows in (ours, twins))
+    if "test_accuracy" in overall:
+        overall["worst_test_accuracy"] = min(row.get("test_accuracy", 1) for row in ours.values())
+    if "gap" in overall:
+        overall["gap"] = scores.gap(overall, twin)
+    return overall, twin

@@ -72,7 +72,7 @@ class Probe:
         return range(self._experiment.clients) if request.client == ALL_CLIENTS else [request.client]
 
     def predict(self, client: ClientState) -> Predictions:
-        """Clients often hold the same model, and branches start from the same ones."""
+        """The model's log-probabilities for each set. They are cached, since clients often hold the same model."""
         key = client.predictions_digest()
         if key not in self._known:
             self._known[key] = {name: self._log_probabilities(client, name) for name in self._sets}

@@ -19,7 +19,7 @@ class Reach:
         return [client for client in clients if not self.obstacle(client)]
 
     def obstacle(self, client: int) -> str | None:
-        """Words that follow "the file of X"."""
+        """Why the client's rows cannot be read, in words that follow "the file of X"; or None."""
         if client not in self._obstacles:
             self._obstacles[client] = self._look(client) if self._experiment.config.data.sites else None
         return self._obstacles[client]

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.metrics import accuracy_score
 from sklearn.metrics.pairwise import paired_cosine_distances
 
 from mpiunlearn.audit.membership import Attack, rmia
@@ -32,8 +31,9 @@ class Truth:
 
 
 def score(predictions: Predictions, truth: Truth, twin: Predictions | None = None) -> dict[str, float]:
-    """Whatever these samples allow."""
-    values = {f"{name}_accuracy": _accuracy(predictions[name], y) for name, y in truth.labels.items() if len(y)}
+    """The metrics that these samples allow, by name."""
+    correct = {name: predictions[name].argmax(1) == y for name, y in truth.labels.items() if len(y)}
+    values = {f"{name}_accuracy": float(right.mean()) for name, right in correct.items()}
     if truth.target is not None and not (is_target := truth.labels["test"] == truth.target).all():
         hit, untriggered = (predictions[name].argmax(1) == truth.target for name in ("test triggered", "test"))
         values["backdoor_success"] = float(hit[~is_target].mean())
@@ -74,10 +74,6 @@ def class_counts(predictions: Predictions, truth: Truth) -> np.ndarray:
     labels, classes = truth.labels["test"], len(truth.forget_mix)
     right = labels[predictions["test"].argmax(1) == labels]
     return np.array([np.bincount(each, minlength=classes) for each in (right, labels)])
-
-
-def _accuracy(log_probabilities: np.ndarray, labels: np.ndarray) -> float:
-    return float(accuracy_score(labels, log_probabilities.argmax(1)))
 
 
 def _of_labels(predictions: Predictions, truth: Truth) -> np.ndarray:

@@ -4,6 +4,7 @@ import hashlib
 import site
 import sys
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -18,10 +19,15 @@ Sources = dict[str, list[str]]
 LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
+def traces_of(config: Config) -> Mapping[str, type]:
+    """The traces that the config records or its methods need, by name."""
+    methods = Policy(config.unlearning, 1).methods
+    return by_name([*config.traces.record, *(trace for method in methods for trace in method.traces)])
+
+
 def sources_of(config: Config) -> Sources:
     """The modules of the config's methods, traces, model and loss, and the user's modules that those import."""
-    methods = Policy(config.unlearning, 1).methods
-    traces = by_name([*config.traces.record, *(trace for method in methods for trace in method.traces)])
+    methods, traces = Policy(config.unlearning, 1).methods, traces_of(config)
     named = [import_object(name) for name in (config.model.name, config.train.loss) if ":" in name]
     waiting = [_module_of(thing) for thing in (*map(type, methods), *traces.values(), *named)]
     packages, found = {name.partition(".")[0] for name in waiting}, Sources()
@@ -44,7 +50,7 @@ def record_sources(run: Path, sources: Sources) -> None:
 
 
 def changed_files(run: Path, now: Sources | None = None) -> list[str]:
-    """Against the modules that are imported `now`, wherever they lie; without those, against the recorded files."""
+    """The files that have changed since the run recorded them. `now` gives the modules as imported, if known."""
     then: Sources = read_json(_record(run))["sources"] if _record(run).exists() else {}
     if now is None:
         now = {name: [file, _digest(file)] for name, (file, _) in then.items() if Path(file).is_file()}

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 import pandas as pd
+import torch
 
 from mpiunlearn.audit.probe import Probe, Scope
 from mpiunlearn.audit.reach import Reach
@@ -34,6 +35,10 @@ class AuditedRun:
         return stored_experiment(self.folder, initial_weights=False)
 
     @cached_property
+    def device(self) -> torch.device:
+        return choose_device("cpu" if self.experiment.config.device == "cpu" else "auto", 0)
+
+    @cached_property
     def reach(self) -> Reach:
         return Reach(self.experiment, (Request(*row.key) for row in self.status.requests))
 
@@ -61,7 +66,7 @@ class AuditedRun:
         return self.rejoins.tick[(self.rejoins.subject == row.client) & (self.rejoins.tick > row.ticks[1])]
 
     def moments(self, row: RequestStatus) -> dict[str, int]:
-        """`later` is the end of the run or, if that comes first, the next request or the leaver's return."""
+        """The tick of each moment. `later` is the end of the run, the next request or the leaver's return."""
         last, returns, (before, after) = self._last_tick, self.returns(row), row.ticks
         others = [r.first_tick for r in self.status.requests if r.first_tick is not None and r.first_tick >= after]
         later = int(min([max(last, after), *(returns - 1), *others]))
@@ -69,14 +74,14 @@ class AuditedRun:
         return moments | ({"returned": last} if len(returns) and last >= returns.min() else {})
 
     def stayers(self, row: RequestStatus, tick: int) -> list[int]:
-        """Those with a model at this tick, less the leavers until they return."""
+        """The clients with a model at this tick, less the leavers until they return."""
         if tick not in self._present:
             self._present[tick] = checkpoints.clients_at(self.folder, tick)
         leavers = {r.client for r in self.together_with(row) if r.cause.departs and tick <= row.ticks[1]}
         return [client for client in self._present[tick] if client not in leavers]
 
     def scope(self, row: RequestStatus, tick: int) -> Scope:
-        """Of very many stayers it takes a few, which are the same at every moment and under every method."""
+        """The requests and stayers to measure. Of many stayers it draws a few, the same for every method."""
         together = self.together_with(row)
         earlier = (r for r in self.status.requests if r.first_tick is not None and r.first_tick < tick)
         lots = generator(0, EVERYONE, "audited stayers").permutation(len(self.status.clients))
@@ -96,9 +101,8 @@ class AuditedRun:
         return {client: dict(zip(own.metric, own.value, strict=True)) for client, own in rows.groupby("client")}
 
     def answers(self, probe: Probe, tick: int, clients: list[int]) -> Predictions:
-        """Of one client's model, or of the average of several."""
+        """The predictions of one client's model, or of the average of several."""
         key = probe, tick, tuple(clients)
         if key not in self._answers:
-            device = choose_device("cpu" if self.experiment.config.device == "cpu" else "auto", 0)
-            self._answers[key] = probe.predict(stored_client(self.experiment, self.folder, tick, clients, device))
+            self._answers[key] = probe.predict(stored_client(self.experiment, self.folder, tick, clients, self.device))
         return self._answers[key]

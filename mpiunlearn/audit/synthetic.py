@@ -8,11 +8,13 @@ import torch
 
 from mpiunlearn.audit.fid import FeatureNetwork, fid
 from mpiunlearn.audit.subject import MOST_STAYERS, AuditedRun
-from mpiunlearn.common.arrays import digest_of, under
+from mpiunlearn.common.arrays import Arrays, digest_of, under
 from mpiunlearn.common.console import say
 from mpiunlearn.common.seeds import generator
 from mpiunlearn.data.files.images import joined
-from mpiunlearn.learning.device import CPU, choose_device
+from mpiunlearn.data.preprocessing.encoding import Encoding
+from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.learning.device import CPU
 from mpiunlearn.learning.executors.plain import Executor
 from mpiunlearn.learning.samples import LazySamples, Samples
 from mpiunlearn.methods.rebuild import Rebuild, fit
@@ -37,70 +39,78 @@ class Quality:
 
 
 def assess(folder: RunFolder, name: str, features: FeatureNetwork | None) -> Quality | None:
-    """Of the trace `name`, as the clients of the last checkpoint hold it. Nothing that was forgotten is shown."""
-    subject, tick = AuditedRun(folder), checkpoints.latest_whole(folder)
-    if tick is None:
+    """The quality of the trace `name` in the last checkpoint, or None if no client whose rows can be read has it."""
+    run, tick = AuditedRun(folder), checkpoints.latest_whole(folder)
+    if tick is None or not (sets := _stored_sets(run, name, tick)):
         return None
-    holders = checkpoints.clients_at(folder, tick)[:MOST_STAYERS]
-    stored = {client: under(f"traces/{name}", checkpoints.read(folder, tick, client).arrays) for client in holders}
-    owners = [client for client, trace in stored.items() if len(trace.get("y", ())) and trace["x"].dtype.kind == "f"]
-    if not owners or not (owners := subject.reach.among(owners)):
-        return None
-    experiment, encoding = subject.experiment, subject.encoding(tick)
-    reader, size = experiment.client(owners[0], encoding=encoding), experiment.config.evaluation.audit_samples
-    forgets = [Request(*row.key) for row in subject.status.requests if row.cause == EventType.FORGET]
-    parts = [
-        experiment.test_set(c, size, forgets, encoding) for c in (owners[:1] if experiment.has_public_test else owners)
-    ]
-    test = _in_memory(reader.samples({key: joined([part[key] for part in parts]) for key in ("x", "y")}))
-    made, subsets, nearest, distances, held_out = [], [], [], [], []
-    for client in owners:
+    experiment, encoding, owners = run.experiment, run.encoding(tick), list(sets)
+    reader = experiment.client(owners[0], encoding=encoding)
+    # Nothing that was forgotten may be shown.
+    forgets = [Request(*row.key) for row in run.status.requests if row.cause == EventType.FORGET]
+    test = _in_memory(reader.samples(_test_rows(experiment, owners, forgets, encoding)))
+    comparisons = []
+    for client, own in sets.items():
         rows = experiment.planted(experiment.remaining(client, forgets, encoding), [client], encoding)
-        own, real = Samples.from_arrays(stored[client], CPU), _in_memory(reader.samples(rows))
-        rng = generator(0, client, "audit synthetic")
-        if not len(real):
-            continue
-        closest = torch.cdist(own.x.flatten(1), real.x.flatten(1)).min(1)
-        made.append(own)
-        nearest.append(real.x[closest.indices])
-        distances.append(closest.values)
-        for label, part in own.by_class():
-            subsets.append(real[real.labels == label].draw(len(part), rng))
-            unseen = test[test.labels == label].draw(len(part), rng)
-            held_out.append(torch.cdist(unseen.x.flatten(1), real.x.flatten(1)).min(1).values)
-    if not made or not len(test):
+        real, rng = _in_memory(reader.samples(rows)), generator(0, client, "audit synthetic")
+        if len(real):
+            comparisons.append(_compare(own, real, test, rng))
+    if not comparisons or not len(test):
         return None
-    pool, subset, images = Samples.join(made), Samples.join(subsets), reader.task.input_kind == "images"
-    cache = folder.path / f"audit-{name}.json"
-    basis = digest_of(pool.arrays())
-    figures = (
-        known if cache.exists() and (known := read_json(cache))["basis"] == basis else folder.stamp(basis=basis, fid={})
-    )
-    if "accuracy" not in figures:
-        device = choose_device("cpu" if experiment.config.device == "cpu" else "auto", 0)
-        for key, samples in (("accuracy", pool), ("real_accuracy", subset)):
-            fitted = experiment.client(0, Executor(device), encoding=encoding)
-            fit(fitted, Samples(samples.x.to(device), samples.labels), FITTING)
-            figures[key] = float((fitted.network.logits(test.x.to(device)).argmax(1).cpu() == test.y).float().mean())
-        figures |= {
-            "size": len(pool),
-            "distance": float(torch.cat(distances).median()),
-            "held_out_distance": float(torch.cat(held_out).median()),
-        }
+    made, subsets, nearest, distances, held_out = zip(*comparisons, strict=True)
+    pool, subset, undo = Samples.join(made), Samples.join(subsets), encoding.scaling.undo
+    cache, basis = folder.path / f"audit-{name}.json", digest_of(pool.arrays())
+    figures = read_json(cache) if cache.exists() else {}
+    if figures.get("basis") != basis:
+        figures = folder.stamp(basis=basis, fid={}, size=len(pool))
+        figures["distance"] = float(torch.cat(distances).median())
+        figures["held_out_distance"] = float(torch.cat(held_out).median())
+        figures["accuracy"], figures["real_accuracy"] = (_accuracy(run, encoding, s, test) for s in (pool, subset))
+    images = reader.task.input_kind == "images"
     if features and images and len(pool) > 1 and str(features) not in figures["fid"]:
         say(f"Measuring the {name} sets' FID with {features}; on a CPU this takes minutes.")
-        sets = (encoding.scaling.undo(s.draw(MOST_FID_IMAGES, rng).x.numpy()) for s in (test, pool, subset))
-        figures["fid"][str(features)] = fid(features.build(), *sets)
+        drawn = (undo(samples.draw(MOST_FID_IMAGES, rng).x.numpy()) for samples in (test, pool, subset))
+        figures["fid"][str(features)] = fid(features.build(), *drawn)
     write_json(cache, figures)
     if not images:
         return Quality(figures, None, None, pool.labels)
-    return Quality(
-        figures, encoding.scaling.undo(pool.x.numpy()), encoding.scaling.undo(torch.cat(nearest).numpy()), pool.labels
-    )
+    return Quality(figures, undo(pool.x.numpy()), undo(torch.cat(nearest).numpy()), pool.labels)
+
+
+def _stored_sets(run: AuditedRun, name: str, tick: int) -> dict[int, Samples]:
+    """The trace's samples, for each client that has some and whose real rows can be read."""
+    sets = {}
+    for client in checkpoints.clients_at(run.folder, tick)[:MOST_STAYERS]:
+        trace = under(f"traces/{name}", checkpoints.read(run.folder, tick, client).arrays)
+        if len(trace.get("y", ())) and trace["x"].dtype.kind == "f" and not run.reach.obstacle(client):
+            sets[client] = Samples.from_arrays(trace, CPU)
+    return sets
+
+
+def _test_rows(experiment: Experiment, owners: list[int], forgets: list[Request], encoding: Encoding) -> Arrays:
+    size, clients = experiment.config.evaluation.audit_samples, owners[:1] if experiment.has_public_test else owners
+    parts = [experiment.test_set(client, size, forgets, encoding) for client in clients]
+    return {key: joined([part[key] for part in parts]) for key in ("x", "y")}
+
+
+def _compare(own: Samples, real: Samples, test: Samples, rng: np.random.Generator) -> tuple[Any, ...]:
+    """Returns `own`, as many real samples, its nearest real ones, the distances to those, and the same for `test`."""
+    closest, subsets, held_out = torch.cdist(own.x.flatten(1), real.x.flatten(1)).min(1), [], []
+    for label, part in own.by_class():
+        subsets.append(real[real.labels == label].draw(len(part), rng))
+        unseen = test[test.labels == label].draw(len(part), rng)
+        held_out.append(torch.cdist(unseen.x.flatten(1), real.x.flatten(1)).min(1).values)
+    return own, Samples.join(subsets), real.x[closest.indices], closest.values, torch.cat(held_out)
+
+
+def _accuracy(run: AuditedRun, encoding: Encoding, samples: Samples, test: Samples) -> float:
+    """The test accuracy of a model that is trained on these samples alone."""
+    client = run.experiment.client(0, Executor(run.device), encoding=encoding)
+    fit(client, Samples(samples.x.to(run.device), samples.labels), FITTING)
+    return float((client.network.logits(test.x.to(run.device)).argmax(1).cpu() == test.y).float().mean())
 
 
 def _in_memory(samples: Samples) -> Samples:
-    """Of images that stay in their files, some."""
+    """The samples as tensors. Of images that stay in their files, only a random few are read."""
     if isinstance(samples, LazySamples):
         samples = samples.draw(MOST_FILES, generator(0, 0, "audit files"))
     return Samples(samples.x, samples.labels)

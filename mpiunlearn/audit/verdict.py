@@ -1,6 +1,6 @@
 """Put an audited request into plain words.
 
-A monitor counts for a method only if it saw the forgotten data in the model from before the request.
+A test can pass a method only if it found the forgotten data in the model from before the request.
 """
 
 import math
@@ -26,7 +26,7 @@ class Verdict:
 
 
 def judge(audited: AuditedRequest, exact: bool, floor: float = 0.0) -> Verdict:
-    """`floor` is the gap between two retrainings, in points, and widens the margins against the twin."""
+    """The verdict on one request. `floor`, the gap between two retrainings in points, widens the margins."""
     if "after" not in audited.moments:
         return Verdict("untested", "The checkpoint from after the request is gone.")
     case = _Case(audited, 2 * floor / 100)
@@ -97,18 +97,15 @@ class _Case:
         self.after = audited.moments["after"]
         self.later = audited.moments.get("later", self.after)
         self.before = audited.moments.get("before", Moment(tick=0, overall={}))
+        self.moments = self.before, self.after, self.later
         # A backdoor that a stayer teaches says nothing about this request.
-        self.has_backdoor = audited.marked and all("backdoor_success" in moment.overall for moment in self.path)
+        self.has_backdoor = audited.marked and all("backdoor_success" in moment.overall for moment in self.moments)
         self.backdoor_held = self.has_backdoor and _excess(self.before, "backdoor_success") > BACKDOOR_HOLDS
         self.canaries_held = self.before.overall.get("canary_score", 0) > CANARIES_HOLD
 
     @property
-    def path(self) -> tuple[Moment, Moment, Moment]:
-        return self.before, self.after, self.later
-
-    @property
     def damaged(self) -> bool:
-        """By more than chance gives on the few rows that sites hold out."""
+        """Whether test accuracy fell by more than the margin, and than chance gives on few held-out rows."""
         chance = 1 / math.sqrt(self.audited.own_test_samples or math.inf)
         if "test_accuracy" in self.after.twin:
             return _excess(self.after, "test_accuracy") < -max(ACCURACY_MARGIN, chance) - self.slack
@@ -119,13 +116,13 @@ class _Case:
         return self.backdoor_held and _excess(moment, "backdoor_success") > BACKDOOR_MARGIN + self.slack
 
     def knows_too_much(self, moment: Moment) -> bool:
-        """Among a few samples, chance alone makes a large difference."""
+        """Whether forget accuracy is well above the twin's. The margin is wider for few samples."""
         margin = max(2 * ACCURACY_MARGIN, 1.5 / math.sqrt(self.audited.forget_samples or math.inf))
         excess = _excess(moment, "forget_accuracy") - max(0, _excess(moment, "test_accuracy"))
         return "forget_accuracy" in moment.twin and excess > margin + self.slack
 
     def facts(self) -> list[str]:
-        facts, (before, now, later) = [], (moment.overall for moment in self.path)
+        facts, (before, now, later) = [], (moment.overall for moment in self.moments)
         trained_on = self.later != self.after
 
         def then(value: str) -> str:

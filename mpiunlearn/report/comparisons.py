@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -33,16 +34,10 @@ Looks = dict[str, dict[str, Any]]
 
 
 def looks_of(methods: Sequence[str]) -> Looks:
-    own = [method for method in methods if method not in FIXED]
-    looks: Looks = {
-        method: {
-            "color": COLOURS[index % len(COLOURS)],
-            "linestyle": DASHES[index // len(COLOURS) % len(DASHES)],
-            "marker": MARKERS[index % len(MARKERS)],
-        }
-        for index, method in enumerate(own)
-    }
-    return {method: FIXED.get(method) or looks[method] for method in methods}
+    """Each method's colour, dashes and marker."""
+    styles = zip(cycle(COLOURS), cycle([dash for dash in DASHES for _ in COLOURS]), cycle(MARKERS))
+    looks = (dict(zip(("color", "linestyle", "marker"), style, strict=True)) for style in styles)
+    return {method: FIXED.get(method) or next(looks) for method in methods}
 
 
 def _legend(figure: Figure, looks: Looks, side: bool = False) -> None:

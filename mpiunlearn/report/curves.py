@@ -33,14 +33,8 @@ def phase_curves(runs: Mapping[str, pd.DataFrame]) -> Figure:
             values = 100 * metrics[metrics.metric == metric].groupby("tick").value.agg(["mean", "std"]).fillna(0)
             if len(values):
                 axes.plot(values["mean"], color=colour, label=name, marker="o", markersize=2)
-                axes.fill_between(
-                    values.index,
-                    values["mean"] - values["std"],
-                    values["mean"] + values["std"],
-                    color=colour,
-                    alpha=0.15,
-                    lw=0,
-                )
+                low, high = values["mean"] - values["std"], values["mean"] + values["std"]
+                axes.fill_between(values.index, low, high, color=colour, alpha=0.15, lw=0)
         axes.set(title=label, ylim=(-2, 102), xlim=(0, None))
     for axes in panels[len(runs) :]:
         axes.set_visible(False)

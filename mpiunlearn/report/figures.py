@@ -18,7 +18,7 @@ Drawn = Iterator[tuple[str, str, Figure | None]]
 
 
 class SettingFigures:
-    """Those of single runs are drawn from the first seed."""
+    """The figures of one setting. Those that show a single run are drawn from the first seed."""
 
     def __init__(self, study: Study, setting: str, features: FeatureNetwork | None) -> None:
         self.study, self.setting = study, setting
@@ -40,9 +40,8 @@ class SettingFigures:
 
     def _over_seeds(self) -> Drawn:
         study = self.study
-        results, means, roc = (
-            frame[frame.setting == self.setting] for frame in (study.results, study.curves, study.roc)
-        )
+        frames = study.results, study.curves, study.roc
+        results, means, roc = (frame[frame.setting == self.setting] for frame in frames)
         if len(self.looks) > 1:
             seeds = means.seed.nunique()
             over = f" and {seeds} seeds; bands are ± one standard deviation over seeds" if seeds > 1 else ""
@@ -61,11 +60,8 @@ class SettingFigures:
         shown = next((cell for cell in self.cells if cell.label not in (TWIN, CONTROL)), self.cells[-1])
         run, manifest, names = Run(shown.path), shown.folder.manifest, names_of(shown)
         if metrics:
-            yield (
-                "curves",
-                f"Mean and standard deviation over clients, seed {shown.seed}.",
-                curves.phase_curves(metrics),
-            )
+            caption = f"Mean and standard deviation over clients, seed {shown.seed}."
+            yield "curves", caption, curves.phase_curves(metrics)
         if shown.label in metrics:
             caption = f"The clients under {shown.label}."
             caption += " A cross marks a leaver's last evaluation." * (len(names) <= curves.MOST_LINES)
@@ -78,11 +74,8 @@ class SettingFigures:
         for request in study.statuses[shown].requests[:1]:
             caption = f"How the request of {request.in_words} spread."
             yield "graph", caption, pictures.request_spread(manifest.edges, run.events, request, names)
-        yield (
-            "classes",
-            "Each client's classes.",
-            pictures.client_classes(manifest.data["class_counts"], run.classes, names),
-        )
+        counts = manifest.data["class_counts"]
+        yield "classes", "Each client's classes.", pictures.client_classes(counts, manifest.classes, names)
         for trace, quality in self.qualities.items():
             caption = f"Samples of the stayers' {trace} data, above the nearest real sample of their owner."
             yield trace, caption, pictures.synthetic_beside_real(quality, run.classes, trace)

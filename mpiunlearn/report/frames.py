@@ -9,6 +9,7 @@ from mpiunlearn.audit.cells import TWIN, Cell
 from mpiunlearn.audit.membership import FALSE_POSITIVE_RATES
 from mpiunlearn.audit.rows import AuditedRequest, Moment
 from mpiunlearn.audit.verdict import shortfall
+from mpiunlearn.store.checkpoints import classes_at
 from mpiunlearn.store.records import Status
 
 Audits = Mapping[Cell, list[AuditedRequest]]
@@ -21,10 +22,6 @@ def names_of(cell: Cell) -> list[str]:
     """The clients' site names or, without those, their numbers."""
     manifest = cell.folder.manifest
     return [manifest.name_of(client) for client in range(manifest.clients)]
-
-
-def _classes_of(cell: Cell) -> list[str]:
-    return cell.folder.manifest.classes
 
 
 def _key(cell: Cell, *more: str) -> dict[str, Any]:
@@ -71,7 +68,7 @@ def clients_frame(audits: Audits) -> pd.DataFrame:
 
 
 def classes_frame(audits: Audits) -> pd.DataFrame:
-    names = {cell: _classes_of(cell) for cell in audits}
+    names = {cell: cell.folder.manifest.classes for cell in audits}
     rows = (
         key | {"class": name, "test_accuracy": accuracy}
         for key, cell, _, moment in _moments(audits)
@@ -90,12 +87,18 @@ def roc_frame(audits: Audits) -> pd.DataFrame:
 
 
 def sites_frame(cell: Cell, status: Status, metrics: pd.DataFrame) -> pd.DataFrame:
-    """From the run's own metrics, so it needs neither data nor checkpoints."""
-    recalls = {f"recall/{position}": f"recall of {name}" for position, name in enumerate(_classes_of(cell))}
-    ticks = {tick for request in status.served for tick in request.ticks}
-    rows = metrics[metrics.tick.isin(ticks) & metrics.metric.isin([*ON_SITE, *recalls])]
-    wide = rows.pivot_table("value", ["tick", "client"], "metric").rename(columns=recalls).rename_axis(columns=None)
-    wide = wide[[name for name in (*ON_SITE, *recalls.values()) if name in wide]].reset_index()
+    """What each client measured of itself before and after each request."""
+    ticks = sorted({tick for request in status.served for tick in request.ticks})
+    # A class's position among the outputs moves when a request drops another class.
+    recalls = {
+        (tick, f"recall/{position}"): f"recall of {name}"
+        for tick in ticks
+        for position, name in enumerate(classes_at(cell.folder, tick))
+    }
+    rows, wanted = metrics[metrics.tick.isin(ticks)], [*ON_SITE, *dict.fromkeys(recalls.values())]
+    rows = rows.assign(metric=[recalls.get(key, key[1]) for key in zip(rows.tick, rows.metric, strict=True)])
+    wide = rows[rows.metric.isin(wanted)].pivot_table("value", ["tick", "client"], "metric").rename_axis(columns=None)
+    wide = wide[[name for name in wanted if name in wide]].reset_index()
     names, parts = names_of(cell), [pd.DataFrame(columns=[*KEYS, "client", "name"])]
     for request in status.served:
         for moment, tick in zip(("before", "after"), request.ticks, strict=True):
@@ -118,7 +121,7 @@ def curves_frame(cell: Cell, status: Status, metrics: pd.DataFrame) -> pd.DataFr
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    """A spreadsheet would run a name such as =1+1, so it gets the apostrophe that marks text."""
+    """The frame as CSV. A name such as =1+1 gets a leading apostrophe, or a spreadsheet would run it."""
 
     def as_text(value: Any) -> Any:
         return "'" + value if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value

@@ -60,7 +60,7 @@ def escaped(text: str) -> str:
 
 
 def results_tex(study: Study, against: str | None, figures: Mapping[str, tuple[str, str]]) -> str:
-    """`figures` has, by setting, the file and the caption of its curves."""
+    """The text of results.tex. `figures` has, by setting, the file and the caption of its curves."""
     differences, settings = study.differences(against), list(dict.fromkeys(study.cells.setting))
     main, floats = [], []
     for index, setting in enumerate(settings, 1):

@@ -36,7 +36,7 @@ MOST_SITES, MOST_RECALLS = 24, 10
 
 
 def write_report(path: Path, features: FeatureNetwork | None = None, against: str | None = None) -> None:
-    """No purge comes between reading the runs and writing their figures."""
+    """Write `path`/report. The runs are locked meanwhile, so that no purge comes between reading and writing."""
     with locked(*(cell.folder for cell in read_cells(path)[1])):
         _write_report(path, features, against)
 
@@ -58,10 +58,8 @@ def _write_report(path: Path, features: FeatureNetwork | None, against: str | No
     for stem, frame in ({stem: getattr(study, stem) for stem in AS_CSV} | {"differences": differences}).items():
         publish(out / f"{stem}.csv", frames.to_csv(frame).encode())
     publish(out / "results.tex", latex.results_tex(study, against, for_paper).encode())
-    needless, compared = (
-        ["setting"] * (len(settings) == 1),
-        set(zip(differences.setting, differences.method, strict=True)),
-    )
+    needless = ["setting"] if len(settings) == 1 else []
+    compared = set(zip(differences.setting, differences.method, strict=True))
     paired = {row: seeds for row, seeds in study.rows.items() if row in compared}
     environment = jinja2.Environment(loader=jinja2.PackageLoader("mpiunlearn.report", "."), autoescape=True)
     page = environment.get_template("page.html").render(
@@ -93,11 +91,10 @@ def _show(study: Study, needless: list[str]) -> None:
 
 
 def _verdicts(verdicts: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    """One for each request, or for several that fared alike. Where seeds disagree, a failing seed speaks."""
+    """The page's verdicts: one for each request, or for several alike. If seeds disagree, a failing one is shown."""
     found: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for (setting, about, method, fallback), own in verdicts.groupby(
-        ["setting", "about", "method", "fallback"], sort=False
-    ):
+    groups = verdicts.groupby(["setting", "about", "method", "fallback"], sort=False)
+    for (setting, about, method, fallback), own in groups:
         first = own.loc[(own.verdict == "passes").idxmin()]
         agreeing = (own.verdict == first.verdict).sum()
         found.setdefault((setting, about), []).append(
@@ -132,15 +129,13 @@ def _sites(study: Study) -> Iterator[dict[str, Any]]:
     for (setting, request), own in sites.groupby(["setting", "request"], sort=False):
         means = own.groupby(["method", "name", "moment"], sort=False)[metrics].mean()
         rows = means.index.droplevel("moment").unique()
-        values = {
-            moment: means.reindex([(*row, moment) for row in rows]).set_axis(rows) for moment in ("before", "after")
-        }
+        before, after = (means.reindex([(*row, at) for row in rows]).set_axis(rows) for at in ("before", "after"))
         # Requests that were served together have one table.
-        if (signature := values["after"].dropna(how="all").to_csv()) in seen and len(rows) > MOST_SITES:
+        if (signature := after.dropna(how="all").to_csv()) in seen and len(rows) > MOST_SITES:
             continue
         seen.add(signature)
-        cells = _texts(values["before"]) + " → " + _texts(values["after"])
-        lowest = values["after"].groupby("name").test_accuracy.min().nsmallest(MOST_SITES).index
+        cells = _texts(before) + " → " + _texts(after)
+        lowest = after.groupby("name").test_accuracy.min().nsmallest(MOST_SITES).index
         many = own.name.nunique() > MOST_SITES
         cells = cells[cells.index.isin(lowest, "name")] if many else cells
         frame = cells.rename(columns=headings).reset_index().rename(columns={"name": "client"})
@@ -162,8 +157,5 @@ def _saved(figure: Figure, out: Path, stem: str, caption: str) -> dict[str, Any]
         figure.savefig(image, format=kind, dpi=150)
         publish(out / f"{stem}.{kind}", image.getvalue())
         figure.set_layout_engine("none")  # it is laid out, which is half of the time
-    return {
-        "caption": caption,
-        "png": base64.b64encode(images["png"].getvalue()).decode(),
-        "width": round(92 * figure.get_figwidth()),
-    }
+    png = base64.b64encode(images["png"].getvalue()).decode()
+    return {"caption": caption, "png": png, "width": round(92 * figure.get_figwidth())}

@@ -49,7 +49,7 @@ def request_spread(
 
 
 def client_classes(counts: list[list[int]], classes: list[str], names: list[str]) -> Figure:
-    """Many clients are sorted by their commonest class, or the picture would be noise."""
+    """How many samples of each class each client has. Many clients are sorted by their commonest class."""
     figure = Figure(figsize=(6, 4.2), layout="constrained")
     axes, table, few = figure.subplots(), np.array(counts), len(names) <= MOST_DRAWN_NODES
     table = table if few else table[np.lexsort((-table.max(1), table.argmax(1)))]
@@ -66,7 +66,7 @@ def client_classes(counts: list[list[int]], classes: list[str], names: list[str]
 
 
 def sites_before_and_after(sites: pd.DataFrame) -> Figure | None:
-    """For one request. Of many clients, each is a point."""
+    """Each client's scores before and after one request. Of many clients, each is a point."""
     metrics = [metric for metric in ON_SITE if metric in sites and sites[metric].notna().any()]
     if not metrics:
         return None

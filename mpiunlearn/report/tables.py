@@ -46,7 +46,7 @@ def summary(seeds: pd.DataFrame) -> pd.DataFrame:
 
 
 def _best(rows: pd.DataFrame, rule: str) -> pd.Index:
-    """The retrained runs are the yardstick, and compete only if nothing else would. What prints alike is a tie."""
+    """The rows to print in bold, ties included. Retraining competes only if there is no other rival."""
     twin, rivals = rows["mean"][rows.method == TWIN], rows[~rows.method.isin([TWIN, FLOOR])]
     means = (rivals if len(rivals) > 1 else rows[rows.method != FLOOR])["mean"]
     if len(means) < 2 or (rule == "twin" and twin.empty):
@@ -80,7 +80,7 @@ def with_spread(summary: pd.DataFrame) -> pd.Series:
 
 
 def with_interval(differences: pd.DataFrame) -> pd.Series:
-    """A star marks an interval that leaves out 0."""
+    """Each difference as text, with half of its interval. A star marks an interval that leaves out 0."""
     texts = [
         number(row.difference, signed=True)
         + ("" if np.isnan(row.low) else f" ± {number(row.high - row.difference)}{'*' * (row.low * row.high > 0)}")

@@ -27,33 +27,23 @@ from mpiunlearn.study.search import pick
 
 
 class Stopped(Exception):
-    pass
+    """A signal has stopped a run with a checkpoint."""
 
 
 def conduct(design: Design, out: Path, jobs: int, only: int | None, progress: Progress, redo: bool = False) -> Exit:
-    """`redo` allows finished runs to be done again if a plugin that they used has changed."""
-    if only is not None and only >= len(design.parts):
-        raise InputError(f"--task: the study's tasks are numbered 0 to {len(design.parts) - 1}")
+    """Run the study, or `only` one of its tasks. `redo` replaces finished runs whose plugin has changed."""
+    if only is not None and only >= len(design.tasks):
+        raise InputError(f"--task: the study's tasks are numbered 0 to {len(design.tasks) - 1}")
     if (out / STUDY_FILE).exists():
         read_json(out / STUDY_FILE)  # refuses another program's file
-    ours = (out / STUDY_FILE).exists() or not out.exists() or (out.is_dir() and not any(out.glob("[!.]*")))
-    if not ours:
+    elif out.exists() and (not out.is_dir() or any(out.glob("[!.]*"))):
         raise InputError(f"--out: {out} exists and is not a study folder; name a new or empty one")
     design.check()
-    part = design if only is None else design.parts[only]
-    runs = _runs(part.tasks, out) | _runs(part.trials, out / TUNING)
-    undecided = {out / task.path(label) for task in part.tasks for label in task.searches}
-    sources = {path: sources_of(config) for path, config in runs.items()}
-    outdated = _outdated(sources, redo)
-    _refuse_another_study({path: config for path, config in runs.items() if path not in undecided | outdated})
-    for path in outdated:
-        shutil.rmtree(path)
-    write_cells(out, design.name, [cell for task in design.tasks for cell in task.cells(out)], design.against)
-    for path in (path for path in runs if not RunFolder(path).manifest_file.exists()):
-        record_sources(path, sources[path])
+    todo = design if only is None else design.tasks[only]
+    _prepare(design, todo, out, redo)
     try:
-        tasks = _after_tuning(design, part, out, jobs, progress) if part.trials else part.tasks
-        codes = _do_all(tasks, out, jobs, progress)
+        trainings = _after_tuning(design, todo, out, jobs, progress) if todo.trials else todo.trainings
+        codes = _run_all(trainings, out, jobs, progress)
     except Stopped:
         say("Stopped with a checkpoint; the same command continues.")
         return Exit.STOPPED
@@ -62,20 +52,33 @@ def conduct(design: Design, out: Path, jobs: int, only: int | None, progress: Pr
     return Exit.FAILED if any(codes) else Exit.FINISHED
 
 
-def _runs(tasks: list[Training], out: Path) -> dict[Path, Config]:
+def _prepare(design: Design, todo: Design, out: Path, redo: bool) -> None:
+    """Delete the outdated runs, and list the study's cells. All refusals come first, so that they change nothing."""
+    runs = _runs(todo.trainings, out) | _runs(todo.trials, out / TUNING)
+    undecided = {out / training.path(label) for training in todo.trainings for label in training.searches}
+    sources = {path: sources_of(config) for path, config in runs.items()}
+    outdated = _outdated(sources, redo)
+    _refuse_another_study({path: config for path, config in runs.items() if path not in undecided | outdated})
+    for path in outdated:
+        shutil.rmtree(path)
+    write_cells(out, design.name, [cell for each in design.trainings for cell in each.cells(out)], design.against)
+    for path in runs:
+        if not RunFolder(path).manifest_file.exists():
+            record_sources(path, sources[path])
+
+
+def _runs(trainings: list[Training], out: Path) -> dict[Path, Config]:
     runs = {}
-    for task in tasks:
-        runs[out / task.path(None)] = _as_recorded(task.training, RunFolder(out / task.path(None)))
-        runs |= {out / task.path(label): config for label, config in task.branches.items()}
+    for training in trainings:
+        runs[out / training.path(None)] = _shared_config(training, out)
+        runs |= {out / training.path(label): config for label, config in training.branches.items()}
     return runs
 
 
 def _outdated(sources: dict[Path, Sources], redo: bool) -> set[Path]:
     """The runs that must start over. An unfinished one has no result to lose, and cannot go on with other code."""
-    changes = {
-        path: changed_files(path, now) for path, now in sources.items() if RunFolder(path).manifest_file.exists()
-    }
-    changes = {path: files for path, files in changes.items() if files}
+    started = [path for path in sources if RunFolder(path).manifest_file.exists()]
+    changes = {path: files for path in started if (files := changed_files(path, sources[path]))}
     finished = [path for path in changes if read_status(RunFolder(path)).state == "finished"]
     if finished and not redo:
         files = sorted({file for path in finished for file in changes[path]})
@@ -92,50 +95,46 @@ def _outdated(sources: dict[Path, Sources], redo: bool) -> set[Path]:
 
 
 def _refuse_another_study(runs: dict[Path, Config]) -> None:
-    """Before anything is written, or finished cells would turn into failed ones."""
+    """Raise InputError if a folder holds a run with another config."""
     for path, config in runs.items():
         if (folder := RunFolder(path)).manifest_file.exists():
             refuse_another_experiment(experiment_for(config, folder), folder)
 
 
-def _after_tuning(design: Design, part: Design, out: Path, jobs: int, progress: Progress) -> list[Training]:
-    """The tasks to report, with the options that did best. A candidate that fails is no failure of the study."""
-    write_cells(
-        out / TUNING, f"{design.name}, tuning", [c for trial in design.trials for c in trial.cells(out / TUNING)]
-    )
-    _do_all(part.trials, out / TUNING, jobs, progress)
-    picks = {own.tasks[0].setting: pick(own.trials, design.tuning, out / TUNING) for own in part.parts}
-    tasks = [task.picking(picks[task.setting]) for task in part.tasks]
+def _after_tuning(design: Design, todo: Design, out: Path, jobs: int, progress: Progress) -> list[Training]:
+    """Run the trials, and return the trainings with the options that did best. A failed trial is no failure."""
+    folder = out / TUNING
+    write_cells(folder, f"{design.name}, tuning", [cell for trial in design.trials for cell in trial.cells(folder)])
+    _run_all(todo.trials, folder, jobs, progress)
+    picks = {task.trials[0].setting: pick(task.trials, design.tuning, folder) for task in todo.tasks}
+    trainings = [training.with_picks(picks[training.setting]) for training in todo.trainings]
     try:
-        _refuse_another_study(_runs(tasks, out))
+        _refuse_another_study(_runs(trainings, out))
     except InputError as error:
         raise InputError(f"the search now picks other options; give it another `label:`. {error}") from error
-    return tasks
+    return trainings
 
 
-def _do_all(tasks: list[Training], out: Path, jobs: int, progress: Progress) -> list[int]:
-    codes = _in_parallel(tasks, out, jobs) if jobs > 1 and len(tasks) > 1 else _in_turn(tasks, out, progress)
+def _run_all(trainings: list[Training], out: Path, jobs: int, progress: Progress) -> list[int]:
+    """Returns each training's exit code. Raises Stopped after a signal."""
+    if jobs == 1 or len(trainings) == 1:
+        return [_run_training(training, out, progress) for training in trainings]
+    codes = _in_parallel(trainings, out, jobs)
     if Exit.STOPPED in codes:
         raise Stopped
     return codes
 
 
-def _in_turn(tasks: list[Training], out: Path, progress: Progress) -> list[int]:
-    codes: list[int] = []
-    for task in tasks:
-        codes.append(_do_task(task, out, progress))
-        if codes[-1] == Exit.STOPPED:
-            break
-    return codes
+def _worker(training: Training, out: Path) -> None:
+    try:
+        sys.exit(_run_training(training, out, quietly))
+    except Stopped:
+        sys.exit(Exit.STOPPED)
 
 
-def _exit_with_task(task: Training, out: Path) -> None:
-    sys.exit(_do_task(task, out, quietly))
-
-
-def _in_parallel(tasks: list[Training], out: Path, jobs: int) -> list[int]:
+def _in_parallel(trainings: list[Training], out: Path, jobs: int) -> list[int]:
     context = multiprocessing.get_context("spawn")
-    waiting = [context.Process(target=_exit_with_task, args=(task, out), daemon=True) for task in reversed(tasks)]
+    waiting = [context.Process(target=_worker, args=(each, out), daemon=True) for each in reversed(trainings)]
     running: list[multiprocessing.process.BaseProcess] = []
     codes: list[int] = []
 
@@ -160,39 +159,37 @@ def _in_parallel(tasks: list[Training], out: Path, jobs: int) -> list[int]:
     return codes
 
 
-def _do_task(task: Training, out: Path, progress: Progress) -> Exit:
-    title, training = f"{task.setting}, seed {task.seed}", RunFolder(out / task.path(None))
-    failures = []
-    try:
-        recorded = _as_recorded(task.training, training)
-        untrained = _attempt(f"{title}: training", recorded, training, None, progress)
-        for label, config in task.branches.items():
-            branches = task.shares_training(label) and not _must_train_again(config, recorded)
-            folder, parent = RunFolder(out / task.path(label)), training if branches else None
-            failure = (
-                untrained if parent and untrained else _attempt(f"{title}: {label}", config, folder, parent, progress)
-            )
-            failure_file(folder.path).unlink(missing_ok=True)
-            if failure:
-                failures.append(label)
-                publish(failure_file(folder.path), failure.encode())
-    except Stopped:
-        return Exit.STOPPED
-    audit_cells(task.cells(out))
-    return Exit.FAILED if failures else Exit.FINISHED
+def _run_training(training: Training, out: Path, progress: Progress) -> Exit:
+    """Run the shared training and its branches, and audit them. A failure is recorded beside its cell."""
+    title, code = f"{training.setting}, seed {training.seed}", Exit.FINISHED
+    shared, shared_folder = _shared_config(training, out), RunFolder(out / training.path(None))
+    shared_failure = _attempt(f"{title}: training", shared, shared_folder, None, progress)
+    for label, config in training.branches.items():
+        folder = RunFolder(out / training.path(label))
+        if training.can_branch(label) and not _must_train_again(config, shared):
+            failure = shared_failure or _attempt(f"{title}: {label}", config, folder, shared_folder, progress)
+        else:
+            failure = _attempt(f"{title}: {label}", config, folder, None, progress)
+        failure_file(folder.path).unlink(missing_ok=True)
+        if failure:
+            code = Exit.FAILED
+            publish(failure_file(folder.path), failure.encode())
+    audit_cells(training.cells(out))
+    return code
 
 
-def _as_recorded(config: Config, training: RunFolder) -> Config:
-    """A training that exists is kept, though methods have been added or taken away since."""
-    if not training.manifest_file.exists():
+def _shared_config(training: Training, out: Path) -> Config:
+    """The shared run's config. A run that exists keeps its traces, though methods have been added or removed since."""
+    config, folder = training.shared, RunFolder(out / training.path(None))
+    if not folder.manifest_file.exists():
         return config
-    record = training.manifest.config["traces"]["record"]
+    record = folder.manifest.config["traces"]["record"]
     return config.model_copy(update={"traces": config.traces.model_copy(update={"record": record})})
 
 
-def _must_train_again(config: Config, training: Config) -> bool:
-    """A method that was added later may need a trace that the training lacks. A direct run has a branch's bits."""
-    return config.train == training.train and bool(tracing.unrecorded(Experiment(config), training.traces.record))
+def _must_train_again(config: Config, shared: Config) -> bool:
+    """Whether a method that was added later needs a trace that the shared run lacks."""
+    return config.train == shared.train and bool(tracing.unrecorded(Experiment(config), shared.traces.record))
 
 
 def _attempt(title: str, config: Config, folder: RunFolder, parent: RunFolder | None, progress: Progress) -> str | None:

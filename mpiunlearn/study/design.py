@@ -13,6 +13,7 @@ from typing import Any, Self
 from pydantic import ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
 from mpiunlearn.audit.cells import CONTROL, FLOOR, TWIN, Cell
+from mpiunlearn.audit.sources import traces_of
 from mpiunlearn.common.documents import flattened, locate, overridden, read_mapping, validated
 from mpiunlearn.common.errors import InputError, suggestion
 from mpiunlearn.common.settings import Settings, canonical
@@ -82,23 +83,23 @@ class StudyFile(Settings):
 
 @dataclass(frozen=True)
 class Training:
-    """One training, and the configs that branch from it, by label.
+    """One setting and seed: the `shared` run up to the first request, and the configs that branch from it, by label.
 
     `searches` has the candidates of each label that is searched. The first stands in `branches` until one is picked.
     """
 
     setting: str
     seed: int
-    training: Config
+    shared: Config
     branches: dict[str, Config]
     searches: dict[str, dict[str, Config]] = field(default_factory=dict)
 
-    def picking(self, picks: Mapping[str, str]) -> "Training":
+    def with_picks(self, picks: Mapping[str, str]) -> "Training":
         picked = {label: self.searches[label][candidate] for label, candidate in picks.items()}
         return replace(self, branches=self.branches | picked, searches={})
 
     def for_tuning(self) -> "Training":
-        """With each candidate as a branch, beside the twin."""
+        """The same training, with the twin and each candidate as its branches."""
         tried = {f"{label}: {words}": c for label, own in self.searches.items() for words, c in own.items()}
         return replace(self, branches={TWIN: self.branches[TWIN]} | tried)
 
@@ -108,51 +109,49 @@ class Training:
     def cells(self, out: Path) -> list[Cell]:
         return [Cell(self.setting, self.seed, label, out / self.path(label)) for label in self.branches]
 
-    def shares_training(self, label: str) -> bool:
-        """A method with its own algorithm trains differently from the first round on."""
+    def can_branch(self, label: str) -> bool:
+        """False for a method with its own algorithm, which trains differently from the first round on."""
         return Policy(self.branches[label].unlearning, 1).training is None
 
 
 @dataclass(frozen=True)
 class Design:
-    """`tasks` are reported, and `trials` are those on the tuning seeds."""
+    """A study's `trainings`, which are reported, and its `trials`, which are the trainings on the tuning seeds."""
 
     name: str
-    tasks: list[Training]
+    trainings: list[Training]
     trials: list[Training] = field(default_factory=list)
     tuning: Tuning = field(default_factory=Tuning)
     against: str = TWIN
 
     @property
-    def parts(self) -> list["Design"]:
-        """What can be done apart, as in a job array. Seeds must wait for a search, so its setting is one part."""
+    def tasks(self) -> list["Design"]:
+        """What `--task` numbers: each training or, with a search, each setting, since its seeds wait for the pick."""
         if not self.trials:
-            return [replace(self, tasks=[task]) for task in self.tasks]
-        return [
-            replace(
-                self,
-                tasks=[task for task in self.tasks if task.setting == setting],
-                trials=[task for task in self.trials if task.setting == setting],
-            )
-            for setting in dict.fromkeys(task.setting for task in self.tasks)
-        ]
+            return [replace(self, trainings=[training]) for training in self.trainings]
+        return [self._only(setting) for setting in dict.fromkeys(training.setting for training in self.trainings)]
+
+    def _only(self, setting: str) -> "Design":
+        trainings, trials = ([t for t in group if t.setting == setting] for group in (self.trainings, self.trials))
+        return replace(self, trainings=trainings, trials=trials)
 
     def check(self) -> None:
-        """Every cell's graph and events, and each setting's data, model and methods with its first seed."""
-        first_seeds = {tasks[0].seed for tasks in (self.tasks, self.trials) if tasks}
-        for task in (*self.tasks, *self.trials):
-            for label, config in task.branches.items():
+        """Raise InputError for a cell that cannot run. Data and models are checked for the first seed only."""
+        first_seeds = {group[0].seed for group in (self.trainings, self.trials) if group}
+        for training in (*self.trainings, *self.trials):
+            for label, config in training.branches.items():
                 try:
                     experiment = Experiment(config)
-                    if task.shares_training(label) and (key := branching_key(task.training, experiment)):
+                    if training.can_branch(label) and (key := branching_key(training.shared, experiment)):
                         raise InputError(f"{key} decides the training that all methods share; vary it under `settings`")
-                    if task.seed in first_seeds:
+                    if training.seed in first_seeds:
                         check(experiment)
                 except InputError as error:
-                    raise InputError(f"{task.setting}, {label}: {error}") from error
+                    raise InputError(f"{training.setting}, {label}: {error}") from error
 
 
 def load_study(name: str, overrides: Overrides) -> Design:
+    """Read a study file. An override of one of the study's own keys goes to it, and any other to its base config."""
     path, folder = locate(name)
     document = read_mapping(path)
     if "base" not in document:
@@ -160,36 +159,37 @@ def load_study(name: str, overrides: Overrides) -> Design:
     own_keys = {key: value for key, value in overrides.items() if key.split(".")[0] in StudyFile.model_fields}
     study = validated(StudyFile, overridden(document, own_keys), name)
     overrides = {key: value for key, value in overrides.items() if key not in own_keys}
-    settings_count = max(1, len(study.settings)) * math.prod(map(len, study.grid.values()))
-    tried = sum(math.prod(map(len, search.values())) for entry in study.methods if (search := _search_of(entry, name)))
-    cells = settings_count * (len(study.seeds) * len(study.methods) + len(study.tuning.seeds) * tried)
-    if not 0 < cells <= MOST_CELLS:
-        raise InputError(f"{name}: the study has {cells:,} cells; it may have 1 to {MOST_CELLS:,}")
+    # First, since a grid that is far too large could not be laid out.
+    _refuse_too_many_cells(study, name)
     settings = _settings(study)
     _refuse_misplaced_keys(study, settings, overrides, name)
     base = read_document(study.base, folder) if isinstance(study.base, str) else _apply({}, study.base, folder)
     base = with_overrides(_apply(base, study.set or {}, folder), overrides)
-    methods, tasks, trials = _methods(study, name), [], []
-    if study.against not in methods:
-        raise InputError(
-            f"{name}: against: no method has the label {study.against!r}; {suggestion(study.against, methods)}"
-        )
-    tuning_seeds = study.tuning.seeds if tried else []
+    methods, trainings, trials = _methods(study, name), [], []
+    tuning_seeds = study.tuning.seeds if any("" not in candidates for candidates in methods.values()) else []
     if both := sorted(set(tuning_seeds) & set(study.seeds)):
         raise InputError(f"{name}: tuning.seeds: {both[0]} is also under `seeds`; tune on seeds that are not reported")
-    for setting, changes in settings.items():
-        for seed in dict.fromkeys([*study.seeds, *tuning_seeds]):
-            config = _apply(base, changes | {"seed": seed}, folder)
-            task = _task(setting, seed, config, methods, folder, f"{name} ({setting})")
-            if seed in tuning_seeds:
-                trials.append(task.for_tuning())
-            else:
-                tasks.append(task)
-    return Design(path.stem, tasks, trials, study.tuning, study.against)
+    for setting, seed in itertools.product(settings, dict.fromkeys([*study.seeds, *tuning_seeds])):
+        config = _apply(base, settings[setting] | {"seed": seed}, folder)
+        training = _training(setting, seed, config, methods, folder, f"{name} ({setting})")
+        if seed in tuning_seeds:
+            trials.append(training.for_tuning())
+        else:
+            trainings.append(training)
+    return Design(path.stem, trainings, trials, study.tuning, study.against)
+
+
+def _refuse_too_many_cells(study: StudyFile, where: str) -> None:
+    settings = max(1, len(study.settings)) * math.prod(map(len, study.grid.values()))
+    searches = [_search_of(entry, where) for entry in study.methods]
+    candidates = sum(math.prod(map(len, search.values())) for search in searches if search)
+    cells = settings * (len(study.seeds) * len(study.methods) + len(study.tuning.seeds) * candidates)
+    if not 0 < cells <= MOST_CELLS:
+        raise InputError(f"{where}: the study has {cells:,} cells; it may have 1 to {MOST_CELLS:,}")
 
 
 def _refuse_misplaced_keys(study: StudyFile, settings: dict[str, Overrides], overrides: Overrides, where: str) -> None:
-    """Keys that would be overruled in silence."""
+    """Refuse the overrides that the study would silently overrule."""
     typed, varied = flattened(overrides), [flattened(changes) for changes in settings.values()]
     for key in itertools.chain(typed, *varied):
         if key.startswith("unlearning") and key.partition(".")[2].split(".")[0] not in ("start", "fallback"):
@@ -211,14 +211,15 @@ def _apply(document: Mapping[str, Any], changes: Overrides, folder: Path) -> dic
 def _settings(study: StudyFile) -> dict[str, Overrides]:
     settings = {}
     for name, changes in (study.settings or {"": None}).items():
-        for values in itertools.product(*study.grid.values()):
-            point = dict(zip(study.grid, values, strict=True))
-            words = [
-                name,
-                *(f"{key}={_in_words(value)}" for key, value in point.items()),
-            ]
-            settings[", ".join(filter(None, words)) or "base"] = (changes or {}) | point
+        for words, point in _combinations(study.grid).items():
+            settings[", ".join(filter(None, [name, words])) or "base"] = (changes or {}) | point
     return settings
+
+
+def _combinations(grid: dict[str, list[Any]]) -> dict[str, Overrides]:
+    """Each combination of the values, by a name such as "lr=0.1, rounds=2". An empty grid has one, named ""."""
+    points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
+    return {", ".join(f"{key}={_in_words(value)}" for key, value in point.items()): point for point in points}
 
 
 def _in_words(value: Any) -> str:
@@ -237,80 +238,88 @@ def _methods(study: StudyFile, where: str) -> dict[str, Candidates]:
     """Each label's candidates. The twin and the controls are added unless the study has them."""
     methods: dict[str, Candidates] = {}
     for entry in study.methods:
-        options = {"method": entry} if isinstance(entry, str) else dict(entry)
-        changes, label, search = options.pop("set", None) or {}, options.pop("label", None), _search_of(entry, where)
-        options.pop("search", None)
-        if "method" not in options or not isinstance(changes, dict):
-            raise InputError(
-                f"{where}: methods: each entry is a name, or has `method:` and perhaps `label:`, `set:` and `search:`"
-            )
-        options["method"] = canonical(options["method"], BUILT_IN)
-        if isinstance(label, bool):
-            raise InputError(f"{where}: methods: YAML reads yes, no, on and off as truth values; quote the label")
-        label = str(options["method"] if label in (None, "") else label)
-        if label in (*methods, BEFORE) or (label in (TWIN, FLOOR) and (options["method"] != "retrain" or search)):
-            raise InputError(f"{where}: methods: {label!r} is taken; give one entry another `label:`")
-        if twice := sorted(search.keys() & {*options, *flattened(changes)}):
-            raise InputError(f"{where}: methods: {label} both sets {twice[0]} and searches it")
-        fixed = {f"unlearning.{key}": value for key, value in options.items()} | changes
-        methods[label] = {}
-        for values in itertools.product(*search.values()):
-            point = dict(zip(search, values, strict=True))
-            words = ", ".join(f"{key}={_in_words(value)}" for key, value in point.items())
-            methods[label][words] = fixed | {k if "." in k else f"unlearning.{k}": v for k, v in point.items()}
+        label, candidates = _method(entry, [*methods, BEFORE], where)
+        methods[label] = candidates
     twin = methods.pop(TWIN, {"": {"unlearning.method": "retrain"}})
     floor = {FLOOR: {"": twin[""] | {"unlearning.draw": 1}}} if study.noise_floor else {}
-    return {TWIN: twin} | floor | {CONTROL: {"": {"unlearning.method": "continue"}}} | methods
+    methods = {TWIN: twin} | floor | {CONTROL: {"": {"unlearning.method": "continue"}}} | methods
+    if study.against not in methods:
+        advice = suggestion(study.against, methods)
+        raise InputError(f"{where}: against: no method has the label {study.against!r}; {advice}")
+    return methods
 
 
-def _task(
+def _method(entry: str | dict[str, Any], taken: list[str], where: str) -> tuple[str, Candidates]:
+    """The label and the candidates of one entry of `methods`."""
+    options = {"method": entry} if isinstance(entry, str) else dict(entry)
+    changes, label, search = options.pop("set", None) or {}, options.pop("label", None), _search_of(entry, where)
+    options.pop("search", None)
+    where = f"{where}: methods"
+    if "method" not in options or not isinstance(changes, dict):
+        raise InputError(f"{where}: each entry is a name, or has `method:` and perhaps `label:`, `set:` and `search:`")
+    options["method"] = canonical(options["method"], BUILT_IN)
+    if isinstance(label, bool):
+        raise InputError(f"{where}: YAML reads yes, no, on and off as truth values; quote the label")
+    label = str(options["method"] if label in (None, "") else label)
+    if label in taken or (label in (TWIN, FLOOR) and (options["method"] != "retrain" or search)):
+        raise InputError(f"{where}: {label!r} is taken; give one entry another `label:`")
+    if twice := sorted(search.keys() & {*options, *flattened(changes)}):
+        raise InputError(f"{where}: {label} both sets {twice[0]} and searches it")
+    fixed = {f"unlearning.{key}": value for key, value in options.items()} | changes
+    return label, {words: fixed | _as_config_keys(point) for words, point in _combinations(search).items()}
+
+
+def _as_config_keys(searched: Overrides) -> Overrides:
+    return {key if "." in key else f"unlearning.{key}": value for key, value in searched.items()}
+
+
+def _training(
     setting: str, seed: int, document: dict[str, Any], methods: dict[str, Candidates], folder: Path, where: str
 ) -> Training:
     base = validated(Config, document, where)
     if all(event.action == "join" for event in base.events):
         raise InputError(f"{where}: events: a study compares unlearning, so its config needs a request")
-    # A head that is solved in closed form can neither train on nor start from other weights.
-    solved = base.train.optimizer == "tally"
+    if base.train.optimizer == "tally":
+        # A head that is solved in closed form can neither train on nor start from other weights.
+        methods = {label: own for label, own in methods.items() if label not in (FLOOR, CONTROL)}
     # The audit needs the checkpoints that a purge would delete.
     document = with_overrides(document, {"unlearning.purge": False})
     configs = {}
-    for label in (label for label in methods if not (solved and label in (FLOOR, CONTROL))):
+    for label in methods:
         together = {"unlearning.start": "together"} if label in (TWIN, FLOOR) else {}
         for words, changes in methods[label].items():
             configs[label, words] = validated(Config, _apply(document, changes | together, folder), f"{where}, {label}")
-    needed: set[str] = {*base.traces.record}
-    for config in configs.values():
-        for kind in by_name(Policy(config.unlearning, 1).traces).values():
-            if not kind.history_free or config.traces.options_of(kind) == base.traces.options_of(kind):
-                needed.add(reference_to(kind))
-    used = {name for config in configs.values() for name in _traces_of(config)}
+    used = {name for config in configs.values() for name in traces_of(config)}
     candidates: dict[str, dict[str, Config]] = {}
     for (label, words), config in configs.items():
         candidates.setdefault(label, {})[words] = _without_others_traces(config, used)
+    shared = validated(Config, with_overrides(document, _until_the_request(base, list(configs.values()))), where)
+    branches = {label: next(iter(own.values())) for label, own in candidates.items()}
+    searches = {label: own for label, own in candidates.items() if "" not in own}
+    return Training(setting, seed, _without_others_traces(shared, used), branches, searches)
+
+
+def _until_the_request(base: Config, branches: list[Config]) -> Overrides:
+    """The overrides that end `base` at its first event, and have it record the traces that the branches need."""
+    needed: set[str] = {*base.traces.record}
+    for config in branches:
+        for kind in by_name(Policy(config.unlearning, 1).traces).values():
+            if not kind.history_free or config.traces.options_of(kind) == base.traces.options_of(kind):
+                needed.add(reference_to(kind))
     rounds = min(event.round for event in base.events)
-    shared = {
+    return {
         "rounds": rounds,
         "train.schedule_rounds": base.train.schedule_rounds,
         # Who joins later must be absent from the start.
         "events": [{"round": rounds, "client": e.client, "action": "join"} for e in base.events if e.action == "join"],
-        "unlearning": "tally" if solved else "continue",
+        "unlearning": "tally" if base.train.optimizer == "tally" else "continue",
         "traces.record": sorted(needed),
     }
-    training = _without_others_traces(validated(Config, with_overrides(document, shared), where), used)
-    branches = {label: next(iter(own.values())) for label, own in candidates.items()}
-    return Training(
-        setting, seed, training, branches, {label: own for label, own in candidates.items() if "" not in own}
-    )
-
-
-def _traces_of(config: Config) -> set[str]:
-    methods = Policy(config.unlearning, 1).methods
-    return set(by_name([*config.traces.record, *(trace for method in methods for trace in method.traces)]))
 
 
 def _without_others_traces(config: Config, used: set[str]) -> Config:
-    """The base config may hold options for a trace that only another of the study's methods brings."""
-    foreign = set(config.traces.model_extra or ()) & (used - _traces_of(config))
+    """The config without the options of plugin traces that only the study's other methods use."""
+    foreign = set(config.traces.model_extra or ()) & (used - traces_of(config).keys())
     return config.model_copy(update={"traces": TraceSettings(**config.traces.model_dump(exclude=foreign))})
 
 

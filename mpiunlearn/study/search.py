@@ -11,7 +11,7 @@ from mpiunlearn.study.design import Training, Tuning, folder_name
 
 
 def pick(trials: list[Training], tuning: Tuning, out: Path) -> dict[str, str]:
-    """For the trials of one setting. A candidate that failed on any seed is out, and of equals the first wins."""
+    """The best candidate of each label, from one setting's trials. One that failed on any seed is out."""
     cells = [cell for trial in trials for cell in trial.cells(out) if cell.status().state == "finished"]
     results, setting, goal = results_frame(audit_cells(cells)), trials[0].setting, tuning.goal
     if goal not in results:

@@ -101,13 +101,8 @@ def run(
     if is_rank() and hosts is not None:
         raise InputError("--hosts: a launcher has placed this rank already; leave out the flag, or mpirun or srun")
     if is_rank():
-        run_as_rank(
-            lambda: load_config(config, parse_overrides(overrides)),
-            out,
-            parent,
-            partial(display.progress, plain=True),
-            display.summary,
-        )
+        log = partial(display.progress, plain=True)
+        run_as_rank(lambda: load_config(config, parse_overrides(overrides)), out, parent, log, display.summary)
     status = run_job(load_config(config, parse_overrides(overrides)), out, parent, display.progress, hosts)
     display.summary(out, status)
     sys.exit(exit_code(status))
@@ -213,9 +208,7 @@ def forget(
 @overrides_argument
 @click.option("--out", required=True, type=Path, metavar="DIR", help="A new folder, or this study's own to go on.")
 @click.option("--jobs", default=1, type=click.IntRange(1), help="How many trainings to work on at once.")
-@click.option(
-    "--task", type=click.IntRange(0), metavar="I", help="Do only training I and its branches, as a job array does."
-)
+@click.option("--task", type=click.IntRange(0), metavar="I", help="Do only task I of those that --count counts.")
 @click.option("--count", is_flag=True, help="Check the study, print how many tasks it has, and stop.")
 @click.option("--redo", is_flag=True, help="Replace finished runs whose plugin's source has changed since.")
 def study(
@@ -237,7 +230,7 @@ def study(
     design = load_study(study_file, parse_overrides(overrides))
     if count:
         design.check()
-        click.echo(len(design.parts))
+        click.echo(len(design.tasks))
     else:
         sys.exit(conduct(design, out.expanduser().absolute(), jobs, task, progress, redo))
 

@@ -17,6 +17,7 @@ ORPHANS_END_WITHIN = 30.0
 
 
 def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -> Exit:
+    """Serve the recorded requests, or leave them to a live run. Returns the exit code."""
     status, names = _status_without_orphans(folder), {asked.name for asked in requests}
     leavers = {asked.client for asked in requests if asked.cause == EventType.LEAVE}
     if leavers & scripted_for(folder, status, EventType.REJOIN):
@@ -45,7 +46,7 @@ def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -
 
 
 def _warn_of_spent_budgets(folder: RunFolder, status: Status, requests: Sequence[Asked]) -> None:
-    """Under privacy, a client that cannot pay for another release is left out of the model."""
+    """Warn of the clients whose privacy budget allows no further release, and who will be left out."""
     if not status.delta:
         return
     from mpiunlearn.store import releases
@@ -68,7 +69,7 @@ def _as_served(folder: RunFolder, names: Iterable[str]) -> set[str]:
 
 
 def _status_without_orphans(folder: RunFolder) -> Status:
-    """The ranks of a command that was killed take a moment to notice. They would serve no request."""
+    """The status, once the ranks of a killed command have ended. They would serve no request."""
     control, deadline = Control(folder), time.monotonic() + ORPHANS_END_WITHIN
     while True:
         status = read_status(folder)

@@ -15,17 +15,13 @@ from mpiunlearn.common.console import percent, say, table
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.launches import relaunch_reasons
-from mpiunlearn.store.records import RequestStatus, Status
+from mpiunlearn.store.records import ClientStatus, RequestStatus, Status
 from mpiunlearn.store.requests import on_record, scripted_for
 from mpiunlearn.store.status import failure_of
 
 LOG_INTERVAL, LOG_SILENCE = 5.0, 30.0
-MOST_ROWS, MOST_APART = 40, 3
-MEASURES = {
-    "test_accuracy": "test accuracy",
-    "forget_accuracy": "forget accuracy",
-    "backdoor_success": "backdoor success",
-}
+MOST_ROWS, MOST_APART, MOST_RECALLS = 40, 3, 4
+MEASURES = ("test_accuracy", "forget_accuracy", "backdoor_success")
 
 
 def headline(status: Status) -> str:
@@ -50,15 +46,10 @@ def progress(folder: RunFolder, warnings: list[str], plain: bool = False) -> Ite
     say(f"{folder.manifest.clients} clients" + ("" if resumed is None else f", from the checkpoint of tick {resumed}"))
     clock = _Clock(len(relaunch_reasons(folder)))
     if plain or not Console().is_terminal or "SLURM_JOB_ID" in os.environ:
-        yield lambda status: clock.log(status)
+        yield clock.log
         return
-    with Progress(
-        SpinnerColumn(),
-        BarColumn(20),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-        transient=True,
-    ) as bar:
+    columns = SpinnerColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, transient=True) as bar:
         task = bar.add_task("starting", total=None)
         yield lambda status: bar.update(task, description=clock.line(status), completed=status.tick, total=status.ticks)
 
@@ -90,12 +81,11 @@ class _Clock:
 
 
 def _batches(requests: list[RequestStatus]) -> list[tuple[str, RequestStatus]]:
-    """Whom each is about. Of many clients that went together, one request stands for all."""
+    """Pairs of a label and a request, for a table. Many clients that went together share one pair."""
     together = defaultdict(list)
     for r in requests:
-        together[
-            r.id if r.cause == EventType.FORGET else (r.cause, r.method, r.outcome, r.start_tick, r.end_tick)
-        ].append(r)
+        key = r.id if r.cause == EventType.FORGET else (r.cause, r.method, r.outcome, r.start_tick, r.end_tick)
+        together[key].append(r)
     batches = []
     for batch in together.values():
         if len(batch) > MOST_APART:
@@ -122,25 +112,19 @@ def requests_table(status: Status) -> Table:
     )  # fmt: skip
 
 
+def _client_row(client: ClientStatus) -> dict[str, object]:
+    where = {name: getattr(client, name) for name in ("name", "state", "host", "rank", "pid", "device", "samples")}
+    scores = {"accuracy": client.test_accuracy, "AUROC": client.auroc, "backdoor": client.backdoor_success}
+    row = {"client": client.id} | where | {title: percent(score) for title, score in scores.items()}
+    return row | {"epsilon spent": None if client.epsilon is None else f"{client.epsilon:g}"}
+
+
 def show_status(status: Status) -> None:
     # Of many clients, those that have gone matter most.
-    shown = sorted(sorted(status.clients, key=lambda client: client.state == "active")[:MOST_ROWS], key=lambda c: c.id)
-    columns: dict[str, list] = {
-        "client": [c.id for c in shown],
-        "name": [c.name for c in shown],
-        "state": [c.state for c in shown],
-        "host": [c.host for c in shown],
-        "rank": [c.rank for c in shown],
-        "pid": [c.pid for c in shown],
-        "device": [c.device for c in shown],
-        "samples": [c.samples for c in shown],
-        "accuracy": [percent(c.test_accuracy) for c in shown],
-        "AUROC": [percent(c.auroc) for c in shown],
-        "backdoor": [percent(c.backdoor_success) for c in shown],
-        "epsilon spent": [None if c.epsilon is None else f"{c.epsilon:g}" for c in shown],
-    }
-    columns = {title: cells for title, cells in columns.items() if any(cell not in (None, "") for cell in cells)}
-    say(f"{status.state}: {headline(status)}", table(columns, zip(*columns.values(), strict=True)))
+    shown = sorted(status.clients, key=lambda client: client.state == "active")[:MOST_ROWS]
+    rows = [_client_row(client) for client in sorted(shown, key=lambda client: client.id)]
+    titles = [title for title in (rows[0] if rows else ()) if any(row[title] not in (None, "") for row in rows)]
+    say(f"{status.state}: {headline(status)}", table(titles, ([row[title] for title in titles] for row in rows)))
     if len(shown) < len(status.clients):
         say(f"{len(status.active):,} of {len(status.clients):,} clients are active; --json lists them all.")
     say(*relaunch_lines(status))
@@ -160,25 +144,28 @@ def _purge_lines(status: Status) -> list[str]:
 
 
 def _by_site(folder: RunFolder, status: Status) -> Table:
-    """On each site's own held-out rows, before and after the latest request. A purge leaves only the latter."""
+    """A table of each site's scores on its held-out rows, before (unless purged) and after the latest request."""
+    from mpiunlearn.store.checkpoints import classes_at
     from mpiunlearn.store.metrics import values_at
 
     latest = max(status.served, key=lambda request: request.ticks[1])
-    columns = {"auroc": "AUROC", "balanced_accuracy": "balanced accuracy"}
-    classes = folder.manifest.classes
-    columns |= {f"recall/{label}": f"recall of {name}" for label, name in enumerate(classes) if len(classes) <= 4}
     ticks = latest.ticks[1:] if latest.purged else latest.ticks
     values = values_at(folder, ticks)
+    # By heading, the metric at each tick. A class's position moves when a request drops another class.
+    columns = {"AUROC": dict.fromkeys(ticks, "auroc"), "balanced accuracy": dict.fromkeys(ticks, "balanced_accuracy")}
+    for tick in ticks if len(folder.manifest.classes) <= MOST_RECALLS else ():
+        for position, name in enumerate(classes_at(folder, tick)):
+            columns.setdefault(f"recall of {name}", {})[tick] = f"recall/{position}"
 
-    def change(client: int, metric: str) -> str:
-        return " to ".join(percent(values.get((client, tick, metric))) or "-" for tick in ticks)
+    def change(client: int, metrics: dict[int, str]) -> str:
+        return " to ".join(percent(values.get((client, tick, metrics.get(tick, "")))) or "-" for tick in ticks)
 
-    rows = ([client.name or client.id, *(change(client.id, metric) for metric in columns)] for client in status.clients)
-    return table(["after" if latest.purged else "before to after", *columns.values()], rows)
+    rows = ([c.name or c.id, *(change(c.id, metrics) for metrics in columns.values())] for c in status.clients)
+    return table(["after" if latest.purged else "before to after", *columns], rows)
 
 
 def _how_to_rejoin(folder: RunFolder, status: Status) -> list[str]:
-    """For the clients that were unlearned only because they died."""
+    """Advice on bringing back the clients that were unlearned only because they died."""
     lost = {r.client for r in status.served if r.cause == EventType.CRASH and not r.scripted}
     lost -= {asked.client for asked in on_record(folder) if asked.cause == EventType.LEAVE}
     lost -= scripted_for(folder, status, EventType.REJOIN)
@@ -191,28 +178,29 @@ def _how_to_rejoin(folder: RunFolder, status: Status) -> list[str]:
     ]
 
 
-def summary(folder: RunFolder, status: Status) -> None:
-    """The closing words of a run."""
+def _means_table(folder: RunFolder, status: Status) -> Table:
+    """The stayers' mean scores before and after each request, and at the end."""
     from mpiunlearn.store.metrics import means_by_tick
 
-    if status.state == "failed":
-        hint = "" if status.error else ". The same command resumes the run"
-        say(f"mpiunlearn: {failure_of(folder, status)}{hint}", error=True)
-        return
-    active = [client.id for client in status.active]
-    means, moments = means_by_tick(folder, active, MEASURES), []
-    served = _batches(status.served)
-    for whom, request in served:
-        moments += [
-            (f"before forgetting {whom}", request.ticks[0]),
-            (f"after {request.method}", request.ticks[1]),
-        ]
+    means, moments = means_by_tick(folder, [client.id for client in status.active], MEASURES), []
+    for whom, request in _batches(status.served):
+        moments += [(f"before forgetting {whom}", request.ticks[0]), (f"after {request.method}", request.ticks[1])]
     # A purge has deleted the figures from before it.
     moments = [(label, tick) for label, tick in moments if tick in means]
     moments.append((f"at round {status.round}", max(means, default=0)))
     shown = [name for name in MEASURES if any(name in values for values in means.values())]
     rows = _latest([[label, *(percent(means.get(tick, {}).get(name)) for name in shown)] for label, tick in moments])
-    say(table(["mean over stayers", *(MEASURES[name] for name in shown)], rows))
+    return table(["mean over stayers", *(name.replace("_", " ") for name in shown)], rows)
+
+
+def summary(folder: RunFolder, status: Status) -> None:
+    """Print how a run has ended: its error, or its scores, requests and warnings."""
+    if status.state == "failed":
+        hint = "" if status.error else ". The same command resumes the run"
+        say(f"mpiunlearn: {failure_of(folder, status)}{hint}", error=True)
+        return
+    served = _batches(status.served)
+    say(_means_table(folder, status))
     if folder.manifest.data.get("held_out") and status.served and len(status.clients) <= MOST_ROWS:
         say(_by_site(folder, status))
     say(*([requests_table(status)] if status.requests else []), *_purge_lines(status))

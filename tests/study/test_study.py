@@ -34,7 +34,7 @@ def test_a_study_trains_once_per_setting_and_survives_a_kill(study_file, tmp_pat
     parents = [json.loads(path.read_text())["parent"] for path in (tmp_path / "whole").rglob("run.json")]
     assert (parents.count(None), len(parents)) == (4, 4 + 12)
     job = spawn("study", study, "--out", tmp_path / "cut")
-    status_when(tmp_path / "cut" / load_study(study, {}).tasks[1].path("continue"), lambda status: True)
+    status_when(tmp_path / "cut" / load_study(study, {}).trainings[1].path("continue"), lambda status: True)
     job.kill()
     finish(job)
     finished = {path: path.stat().st_mtime for path in (tmp_path / "cut").glob("runs/*ring*/seed-0/*/run.json")}
@@ -146,7 +146,7 @@ def test_nested_keys_and_overrides_change_only_what_they_name(study_file, tmp_pa
     settings = {"skew": {"data": {"partition": {"kind": "dirichlet"}}, "train.momentum": 0.5}, "plain": None}
     study = study_file(methods=["pga"], settings=settings)
     overrides = {"set.train.lr": 0.3, "grid.train.weight_decay": [0.25], "train.momentum": 0.9}
-    skew, plain = (task.training for task in load_study(study, overrides).tasks)
+    skew, plain = (training.shared for training in load_study(study, overrides).trainings)
     assert (skew.data.path.name, skew.data.partition.kind) == ("digits.npz", "dirichlet")
     assert (skew.train.lr, skew.train.batch_size, skew.train.weight_decay) == (0.3, 32, 0.25)
     assert (skew.train.momentum, plain.train.momentum) == (0.5, 0.9)
