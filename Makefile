@@ -5,7 +5,7 @@ BIN := .venv/bin
 COMMA := ,
 EXTRAS := dev$(if $(filter-out system,$(MPI)),$(COMMA)$(MPI))
 
-.PHONY: setup demo docs test test-tutorials test-notebooks test-tex test-slurm lint bench
+.PHONY: setup demo docs test test-tutorials test-notebooks test-tex test-slurm lint bench bench-gpu papers
 
 setup: .venv/.installed
 
@@ -48,6 +48,18 @@ bench: setup .venv-pfl/.installed .venv-flower/.installed
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/versus_peers.py .venv-pfl/bin/python .venv-flower/bin/python
 	PYTHONPATH=tests $(BIN)/python benchmarks/protocol_scale.py
+
+bench-gpu: setup
+	$(BIN)/python benchmarks/gpu.py
+
+# Both papers' experiments. ONLY picks some by name, and SET overrides keys; a job script sets PLACE.
+DATA ?= data
+OUT ?= runs/papers
+ONLY ?= *
+
+# With exec, the signal that stops a job reaches the run.
+papers: setup
+	exec $(BIN)/python benchmarks/papers.py "$(DATA)" "$(OUT)" $(PLACE) $(SET) --only $(ONLY:%='%')
 
 PEER_pfl := pfl
 PEER_flower := flwr[simulation]

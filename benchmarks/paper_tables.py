@@ -1,5 +1,7 @@
 """Print a table of docs/measurements/results-dinu.md or results-nguyen.md, running whatever OUT does not hold yet.
 
+These are scaled down for two cores; papers.py runs the published size.
+
 DATA=folder python benchmarks/paper_tables.py OUT [TABLE ...]
 
 The tables are dinu_overhead, dinu, dinu_curves, dinu_synthetic, dinu_churn and nguyen. Figures go into OUT.
@@ -13,6 +15,7 @@ import h5py
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from papers import beside_published
 
 import mpiunlearn
 from mpiunlearn.experiment.config import load_config
@@ -21,7 +24,6 @@ from mpiunlearn.report.curves import client_curves, phase_curves
 
 STUDIES = Path(__file__).parent / "studies"
 CIFAR = {"data.path": "$DATA/cifar10-subset.npz", "data.flip": True}
-MOMENTS = ["before", "after", "later", "returned"]
 GRAPHS = ["3-regular", "4-regular", "complete"]
 DPI = 110
 
@@ -35,10 +37,6 @@ def results(out, *studies):
             subprocess.run([*line, "--jobs", "2"], check=True)
         frames.append(pd.read_csv(table).assign(study=study))
     return pd.concat(frames, ignore_index=True)
-
-
-def mean_and_deviation(values):
-    return f"{values.mean():.1f}" + (f" ± {values.std():.1f}" if values.count() > 1 else "")
 
 
 def accuracy_curve(run):
@@ -56,11 +54,9 @@ def dinu_overhead(out):
 def dinu(out):
     """Table III and Figure 3."""
     frame = results(out, "dinu", "dinu-more").replace({"setting": {"base": "mnist-3-regular"}})
-    frame[["forget_accuracy", "test_accuracy"]] *= 100
-    columns = ["forget_accuracy", "test_accuracy", "speed_up", "gap"]
-    frame.loc[frame.moment == "before", "method"] = "before"
-    frame = frame[frame.moment.isin(["before", "after"])].drop_duplicates(["setting", "method", "seed"])
-    print(frame.groupby(["setting", "method"], sort=False)[columns].agg(mean_and_deviation).to_string())
+    for setting, own in frame.groupby("setting", sort=False):
+        beside_published(f"dinu-{setting}", own)
+    print(frame[frame.moment == "after"].groupby(["setting", "method"], sort=False).gap.agg(["mean", "std"]).round(1))
     figure = Figure(figsize=(8, 2.8), layout="constrained")
     panels = dict(zip(("mnist", "cifar10"), figure.subplots(1, 2), strict=True))
     for path in sorted(out.glob("dinu*/runs/*/seed-0/quickdrop*")):
@@ -129,12 +125,9 @@ def dinu_churn(out):
 def nguyen(out):
     """Tables 2 and 3, and what Table 4 judges by."""
     frame = results(out, *(f"nguyen-{data}-{time}" for data in ("mnist", "cifar10") for time in ("late", "early")))
-    keys, shares = ["study", "method"], ["test_accuracy", "backdoor_accuracy"]
-    frame[shares] *= 100
-    groups = frame.groupby([*keys, "moment"], sort=False)[shares]
-    table = groups.agg(mean_and_deviation).agg(" / ".join, axis="columns").unstack(sort=False)[MOMENTS]
-    costs = frame[frame.moment == "after"].groupby(keys)[["speed_up", "relearning_rounds"]].mean()
-    print("test accuracy / Nguyen's backdoor accuracy, %", table.join(costs.round(1)).to_string(), sep="\n")
+    for study, own in frame.groupby("study", sort=False):
+        beside_published(study, own)
+    print(frame[frame.moment == "after"].groupby(["study", "method"], sort=False).relearning_rounds.mean().round(1))
 
 
 if __name__ == "__main__":
