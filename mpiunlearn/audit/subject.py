@@ -28,6 +28,7 @@ class AuditedRun:
         self.folder, self.status = folder, read_status(folder)
         self.fingerprint = [self.status.tick, self.status.state, [c.weights_sha256 for c in self.status.clients]]
         self._answers: dict[tuple[Probe, int, tuple[int, ...]], Predictions] = {}
+        self._last_tick = checkpoints.latest_whole(folder) or 0
         self._present: dict[int, list[int]] = {}
 
     @cached_property
@@ -49,10 +50,6 @@ class AuditedRun:
     @cached_property
     def rejoins(self) -> pd.DataFrame:
         return Run(self.folder.path).events.query("event == 'rejoin'")
-
-    @cached_property
-    def _last_tick(self) -> int:
-        return checkpoints.latest_whole(self.folder) or 0
 
     def served(self, name: str) -> RequestStatus | None:
         return next((row for row in self.status.served if row.id == name), None)

@@ -122,22 +122,18 @@ def _serve(world: World, folder: RunFolder) -> bool:
         launch = Launch(id="", placements=_placements(world, experiment), live=live, unlearns=unlearns)
         return rank.serve(world, folder, experiment, launch)
     except Abandoned:
-        pass
+        first = False
     except Severed as error:
-        if _give_up(folder, str(error), [error.client] if isinstance(error, Unheard) else []):
-            _abort(world)
+        first = _give_up(folder, str(error), [error.client] if isinstance(error, Unheard) else [])
     except RunError as error:
-        if rank.report(Control(folder), str(error)):
-            _abort(world)
+        first = rank.report(Control(folder), str(error))
+    if first:
+        # A launcher that ends the job drops what it has not passed on yet, and that would be the error.
+        time.sleep(AT_ONCE)
+        world.abort(Exit.FAILED)
     # An exit now could take the job down before the first error is shown.
     rank.SIGNALLED.wait(2)
     rank.leave(Exit.FAILED)
-
-
-def _abort(world: World) -> None:
-    # A launcher that ends the job drops what it has not passed on yet, and that would be the error.
-    time.sleep(AT_ONCE)
-    world.abort(Exit.FAILED)
 
 
 def _give_up(folder: RunFolder, why: str, silent: list[int]) -> bool:

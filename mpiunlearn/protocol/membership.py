@@ -59,9 +59,8 @@ class Membership:
 
     @property
     def may_return(self) -> bool:
-        return any(
-            e.client == self.me and e.action.arrives and e.incarnation >= self.incarnation for e in self.script.events
-        )
+        arrivals = (e for e in self.script.events if e.client == self.me and e.action.arrives)
+        return any(event.incarnation >= self.incarnation for event in arrivals)
 
     def has_crashed(self, client: int) -> bool:
         return self.ledger.get((EventType.CRASH, client, self.timeline.incarnation(client, self.tick))) is not None

@@ -184,10 +184,8 @@ class Timeline:
     def is_scripted(self, client: int, incarnation: int) -> bool:
         """Whether the client's crash in this incarnation is the one that the script asks for, not an earlier death."""
         rounds = [self.at(n.tick).round for n in self._crashes if (n.client, n.serial) == (client, incarnation)]
-        deaths = (e for e in self._script.events if e.action.is_death)
-        return any(
-            (e.client, e.incarnation) == (client, incarnation) and rounds and e.round <= rounds[0] for e in deaths
-        )
+        own = (e for e in self._script.events if (e.client, e.incarnation) == (client, incarnation))
+        return bool(rounds) and any(e.action.is_death and e.round <= rounds[0] for e in own)
 
     def is_milestone(self, tick: int) -> bool:
         """Whether something starts or ends here, so that audits and branches need the checkpoint."""
@@ -257,12 +255,11 @@ class Timeline:
             return False
         if event.action == EventType.JOIN or not gone:
             return event.action == EventType.JOIN and not gone
+        cause = self._gone[event.client, event.incarnation]
         if event.after_death:
-            return self._gone[event.client, event.incarnation] == EventType.CRASH
+            return cause == EventType.CRASH
         # A process that died unscripted is not there to come back.
-        return self._gone[event.client, event.incarnation] == EventType.LEAVE or self.is_scripted(
-            event.client, event.incarnation
-        )
+        return cause == EventType.LEAVE or self.is_scripted(event.client, event.incarnation)
 
     def _take_due(self) -> list[Request]:
         """Remove the events and notices that are due in the next tick, and return their requests."""

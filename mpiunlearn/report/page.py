@@ -44,17 +44,8 @@ def write_report(path: Path, features: FeatureNetwork | None = None, against: st
 def _write_report(path: Path, features: FeatureNetwork | None, against: str | None) -> None:
     study, out = Study(path), path / "report"
     differences = study.differences(against)
-    settings, for_paper, fonts = [], {}, Fonts()
-    with matplotlib.rc_context(STYLE):
-        for number, name in enumerate(dict.fromkeys(study.cells.setting), 1):
-            setting, figures = SettingFigures(study, name, features), []
-            for stem, caption, figure in setting:
-                if figure:
-                    with fonts.chosen_for(figure):
-                        figures.append(_saved(figure, out, f"{number}-{stem}", caption))
-                if figure and stem == SHARED_CURVES:
-                    for_paper[name] = f"{number}-{stem}.pdf", caption
-            settings.append({"name": name, "figures": figures, "qualities": setting.qualities})
+    fonts = Fonts()
+    settings, for_paper = _draw_figures(study, features, fonts, out)
     for stem, frame in ({stem: getattr(study, stem) for stem in AS_CSV} | {"differences": differences}).items():
         publish(out / f"{stem}.csv", frames.to_csv(frame).encode())
     publish(out / "results.tex", latex.results_tex(study, against, for_paper).encode())
@@ -79,6 +70,22 @@ def _write_report(path: Path, features: FeatureNetwork | None, against: str | No
     publish(out / "index.html", page.encode())
     _show(study, needless)
     say(*fonts.hints(), f"The report is {out / 'index.html'}")
+
+
+def _draw_figures(study: Study, features: FeatureNetwork | None, fonts: Fonts, out: Path) -> tuple[list, dict]:
+    """Save every setting's figures. Returns them for the page, and by setting the one for the paper."""
+    settings, for_paper = [], {}
+    with matplotlib.rc_context(STYLE):
+        for number, name in enumerate(dict.fromkeys(study.cells.setting), 1):
+            setting, figures = SettingFigures(study, name, features), []
+            for stem, caption, figure in setting:
+                if figure:
+                    with fonts.chosen_for(figure):
+                        figures.append(_saved(figure, out, f"{number}-{stem}", caption))
+                if figure and stem == SHARED_CURVES:
+                    for_paper[name] = f"{number}-{stem}.pdf", caption
+            settings.append({"name": name, "figures": figures, "qualities": setting.qualities})
+    return settings, for_paper
 
 
 def _show(study: Study, needless: list[str]) -> None:

@@ -15,19 +15,18 @@ from mpiunlearn.common.errors import Exit, InputError, RunError
 from mpiunlearn.store.folder import Parent, RunFolder
 from mpiunlearn.terminal import model_commands
 
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (InputError, RunError) as error:
-            click.echo(f"mpiunlearn: {error}", err=True)
-            sys.exit(Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+        except (InputError, RunError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in DISK_ERRORS:
                 raise
             click.echo(f"mpiunlearn: {error}", err=True)
-            sys.exit(Exit.FAILED)
+            sys.exit(Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED)
         except click.NoSuchOption as error:
             if error.ctx and any(each.name == "overrides" for each in error.ctx.command.params):
                 advice = f"A key of the config takes no dashes: {error.option_name.lstrip('-')}=VALUE"

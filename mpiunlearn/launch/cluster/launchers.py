@@ -88,8 +88,8 @@ class Launcher:
         words = [self.program, *flags, *self.flags]
         for host, (count, program) in parts.items():
             if self.open_mpi and named:
-                exports = (word for name in os.environ if FORWARDED.match(name) for word in ("-x", name))
-                words += ["--host", f"{host}:{count}", "-x", "PYTHONPATH", "-x", "OPENBLAS_NUM_THREADS", *exports]
+                exported = ("PYTHONPATH", "OPENBLAS_NUM_THREADS", *filter(FORWARDED.match, os.environ))
+                words += ["--host", f"{host}:{count}", *(word for name in exported for word in ("-x", name))]
             elif named and not self.is_hydra:
                 words += ["-host", host]
             words += ["-n", str(count), *wrapper, *program, ":"]
