@@ -51,7 +51,7 @@ SETTINGS = {
     "cifar-rebuild": (CIFAR | {"evaluation.samples": 1000}, {"": {"unlearning.method": "rebuild"}}),
     "cifar-32": (
         CIFAR | {"model.width": 32},
-        {"": TALLY, "rebuilt body": TALLY | {"unlearning.models.body": "rebuilt", "unlearning.rebuild.steps": 200}},
+        {"": TALLY, "rebuilt body": TALLY | {"unlearning.body": "rebuilt", "unlearning.rebuild.steps": 200}},
     ),
     "patches": (CIFAR | {"model.name": "patches"}, {"": TALLY}),
     "dino-112": (

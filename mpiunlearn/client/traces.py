@@ -173,10 +173,6 @@ class Traces:
         for trace in self._all():
             trace.on_rescale()
 
-    def drop(self, name: str) -> None:
-        if name in self._kept:
-            self._kept[name].reset()
-
     # Checkpoints.
 
     def options(self) -> dict[str, dict[str, Any]]:

@@ -19,7 +19,6 @@ from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.members import lowest
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.protocol.timeline import Step
-from mpiunlearn.traces.survey import SURVEY
 
 Payloads = Mapping[str, bytes]
 """The traces that came with each request, by the request's name."""
@@ -69,8 +68,6 @@ def _drop_rows(client: Client, request: Request) -> None:
     if client.rows.forget(request.serial) or client.traces.private:
         client.state.drop_data()
         client.traces.on_forget(classes)
-    # A survey tells of held-out rows too.
-    client.traces.drop(SURVEY)
     client.held_out = None
 
 

@@ -39,7 +39,8 @@ class SeedEnsemble(Ensemble):
         return self._networks[task]
 
     def init(self, client: ClientState) -> Tensors:
-        return {OWN: self._new_seed_model(client.task).weights}
+        # Tokens have no seed model, which `Hdus.objection` explains.
+        return {} if client.task.input_kind == "tokens" else {OWN: self._new_seed_model(client.task).weights}
 
     def after_steps(self, client: ClientState, round: int) -> None:
         options, own = self.options, client.algorithm_state.tensors[OWN]

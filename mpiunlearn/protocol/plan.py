@@ -71,7 +71,8 @@ class Phase:
     restart: bool = False
     """First reset every model to the initial weights."""
     gather: str | None = None
-    """The name of a trace. The builder gets every stayer's, or the leaver its neighbours', as `turn.pool`."""
+    """The name of a trace to collect. If the builder acts, `turn.pool` lists every stayer's trace. If the leaver
+    acts, it lists those of the leaver's neighbours."""
     sum: str | None = None
     """The name of a trace. The actors get its total over the stayers, as `turn.total`."""
     check: Callable[..., str | None] | None = field(default=None, compare=False)

@@ -1,7 +1,8 @@
 """A client's survey of the rows that it still has, from which the encoding is derived again."""
 
-import torch
+import numpy as np
 
+from mpiunlearn.common.arrays import Arrays
 from mpiunlearn.traces.base import Trace
 
 SURVEY = "survey"
@@ -13,9 +14,7 @@ class SurveyTrace(Trace):
     name = SURVEY
     history_free = True
 
-    def prepare(self) -> None:
+    def shared(self) -> Arrays:
+        """It is made anew each time, and never stored: exact sums from two moments would give the rows in between."""
         text = self.client.rows.survey(self.client.id).model_dump_json()
-        self.tensors = {str(self.client.id): torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
-
-    def on_rescale(self) -> None:
-        pass
+        return {str(self.client.id): np.frombuffer(bytearray(text.encode()), np.uint8)}

@@ -63,7 +63,7 @@ def test_evaluation_never_feeds_training(run, monkeypatch, method):
 def test_a_model_that_is_not_finite_is_never_sent(run, wire):
     with pytest.raises(mpiunlearn.RunError, match=r"client \d.*phase ascent after round 2.*rate"):
         run(unlearning={"method": "sga", "ascent_lr": 1e30, "loss_ceiling": None}, events=[leave(2, 1)])
-    weights = [getattr(decode(data).body, "weights", b"") for *_, data in wire]
+    weights = [getattr(decode(data).body, "tensors", b"") for *_, data in wire]
     assert sum(map(len, weights)) > 0
     assert all(np.abs(np.frombuffer(w, np.float32)).max(initial=0) < 100 for w in weights)
 
@@ -100,7 +100,7 @@ def test_a_star_whose_hub_leaves_stays_connected(run, wire):
         events=[leave(1, 0)],
     )
     assert result.status["requests"][0]["served_by"] == [1, 2, 3]
-    assert {(1, 2), (2, 3)} <= {(a, b) for a, b, data in wire if len(getattr(decode(data).body, "weights", b""))}
+    assert {(1, 2), (2, 3)} <= {(a, b) for a, b, data in wire if len(getattr(decode(data).body, "tensors", b""))}
 
 
 @pytest.mark.parametrize("action", ["leave", "crash"])

@@ -28,7 +28,7 @@ def trained(arrays, rounds=2, classes=3, **model):
 def test_a_models_habits_change_no_bit(images, habit):
     plain, other = (trained(images, name="tiny_models:Habits", options={"habit": h}) for h in (None, habit))
     assert torch.equal(plain.network.weights, other.network.weights)
-    assert torch.equal(plain.features(plain.data), other.features(other.data))
+    assert torch.equal(LastLayer(plain).features(plain.data), LastLayer(other).features(other.data))
     assert np.array_equal(other.data.x, images["x"])
 
 
@@ -66,7 +66,7 @@ def test_features_and_the_heads_place_give_the_logits(images, model):
 )
 def test_a_model_without_a_head_that_trains_says_so(images, model, words):
     with pytest.raises(InputError, match=words):
-        _ = trained(images, name="tiny_models:Habits", **model).head_places
+        LastLayer(trained(images, name="tiny_models:Habits", **model))
 
 
 def test_a_frozen_body_sees_each_sample_once(images):
@@ -140,13 +140,13 @@ def test_tied_tensors_load_from_one_name(images, tmp_path):
 def test_a_pickled_or_other_model_is_refused(images, tmp_path, saved, words):
     torch.save(saved, tmp_path / "weights.pth")
     with pytest.raises(InputError, match=words):
-        trained(images, 0, name="tiny_models:layers", weights=tmp_path / "weights.pth").state()
+        trained(images, 0, name="tiny_models:layers", weights=tmp_path / "weights.pth").arrays()
 
 
 def test_a_state_is_refused_once_its_frozen_body_is_another(images, tmp_path):
     model = {"name": "tiny_models:layers", "trainable": "head", "weights": tmp_path / "weights"}
     save_file(layers((64,), 3).state_dict(), model["weights"])
-    state = trained(images, **model).state()
+    state = trained(images, **model).arrays()
     save_file(layers((64,), 4).state_dict(), model["weights"])
     with pytest.raises(InputError, match="no longer gives the frozen weights"):
         trained(images, 0, **model).load(state)

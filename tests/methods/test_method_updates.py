@@ -10,6 +10,7 @@ from support import leave, stored
 from mpiunlearn.common.seeds import generator
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.learning.samples import Samples
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.stored import CPU, stored_client, stored_experiment
 
@@ -241,10 +242,14 @@ def test_hdus(case):
     c = case("hdus", reference=6, weight=0.25, seed_width=2)
     alone = c.trained(c.trained(dict.fromkeys(STAYERS, c.start)))
     c.ends_with(alone)
-    assert "learner/2" in stored(c.run, 1, 2)
-    assert {name for name in stored(c.run, 1) if name.startswith("learner")} == {"learner/own", "learner/0"}
-    w1, b1, w2, b2, w3, b3 = np.split(stored(c.run, 0)["learner/own"], np.cumsum([8, 2, 4, 2, 6]))
+    assert "algorithm/2" in stored(c.run, 1, 2)
+    assert {name for name in stored(c.run, 1) if name.startswith("algorithm")} == {"algorithm/own", "algorithm/0"}
+    w1, b1, w2, b2, w3, b3 = np.split(stored(c.run, 0)["algorithm/own"], np.cumsum([8, 2, 4, 2, 6]))
     seed = ((X @ w1.reshape(2, 4).T + b1).clip(0) @ w2.reshape(2, 2).T + b2).clip(0) @ w3.reshape(3, 2).T + b3
     folder = RunFolder(c.run.path)
-    belief = stored_client(stored_experiment(folder), folder, 3, [1]).logits(torch.tensor(X)).exp()
+    belief = (
+        stored_client(stored_experiment(folder), folder, 3, [1])
+        .outputs(Samples(torch.tensor(X), np.zeros(len(X), np.int64)))
+        .exp()
+    )
     np.testing.assert_allclose(belief, 0.75 * softmax(X @ alone[1].T, axis=1) + 0.25 * softmax(seed, axis=1), atol=1e-5)

@@ -172,7 +172,7 @@ def test_a_site_tells_nothing_of_its_rows(run, tmp_path):
     ("changes", "said"),
     [
         ({"train.optimizer": "sgd"}, "send weights that have no noise"),
-        ({"unlearning.models.body": "rebuilt"}, "that has no noise"),
+        ({"unlearning.body": "rebuilt"}, "that has no noise"),
         ({"traces.record": ["sketch"]}, "makes a sketch"),
         ({"events": [{"round": 1, "action": "forget", "client": 1, "samples": [0]}]}, "shift all later positions"),
     ],

@@ -100,7 +100,7 @@ def test_a_kill_in_the_middle_of_the_sum(run, without, digits, monkeypatch, vict
             else perform(host, client, effect)
         )
 
-    config = SOLVED | {"graph": {"kind": "line", "clients": 4}}
+    config = SOLVED | {"graph": {"kind": "line", "clients": 4}, "failures.on_crash": "unlearn"}
     expected = model_of(run(config | without(np.isin(digits["client_train"], [1, victim])), rounds=1))
     monkeypatch.setattr(LocalHost, "_perform", dying)
     result = run(config, events=[leave(1, 1)])
@@ -147,13 +147,13 @@ def test_a_latecomer_has_no_say_until_it_joins(run, digits, tmp_path):
 
 
 def test_a_rebuilt_body_stays_exact(run, digits, tmp_path):
-    config = {"unlearning.method": "tally", "unlearning.models.body": "rebuilt", "unlearning.rebuild.steps": 20}
+    config = {"unlearning.method": "tally", "unlearning.body": "rebuilt", "unlearning.rebuild.steps": 20}
     config |= {"events": [leave(2, 1)], "data.path": tmp_path / "x.npz"}
     results = []
     for x in (np.where(digits["client_train"][:, None, None] == 1, 9, digits["x_train"]), digits["x_train"]):
         np.savez(tmp_path / "x.npz", **digits | {"x_train": x})
         results.append(run(config))
-    assert model_of(results[0]) == model_of(results[1]) != model_of(run(config | {"unlearning.models.body": "initial"}))
+    assert model_of(results[0]) == model_of(results[1]) != model_of(run(config | {"unlearning.body": "initial"}))
     assert "verified" in command("verify", results[1].path, "--with-data").output
     (tmp_path / "x.npz").unlink()
     assert "verified" in command("verify", results[1].path).output
@@ -222,7 +222,7 @@ def test_patches_and_mirror_images(run, digits, tmp_path):
     [
         ({"model.name": f"{__name__}:squashed"}, "does not end in a linear layer"),
         ({"unlearning.method": "quickdrop"}, "needs a model that was trained in steps"),
-        ({"model.trainable": "head", "unlearning.models.body": "rebuilt"}, "nothing to rebuild"),
+        ({"model.trainable": "head", "unlearning.body": "rebuilt"}, "nothing to rebuild"),
     ],
 )
 def test_what_check_refuses(run, changes, said):

@@ -7,10 +7,12 @@ import pytest
 from data.clinics import patients
 from results.stewards import delete_rows, forget, ids_file, verified
 from safetensors import safe_open
-from support import command, hashes, leave
+from support import command, hashes, leave, stored
 
 import mpiunlearn
 from mpiunlearn import InputError
+from mpiunlearn.store import checkpoints
+from mpiunlearn.store.folder import RunFolder
 
 ODD = ["north-000", "north-001", "north-002"]
 METHODS = {
@@ -96,3 +98,11 @@ def test_two_exports_do_not_give_the_record_that_was_erased_between_them(clinics
     after = exported(run)
     assert "isolation" not in json.dumps(before)
     assert pd.Series({key: before[key] == after[key] for key in ("mean", "std", "fill", "levels")}).all()
+
+
+def test_no_checkpoint_keeps_the_stayers_exact_sums(clinics):
+    """With any precise mean from before a request, they would give the erased record."""
+    run = clinics(overrides={"events": [leave(1, "east")], "checkpoints.every": 1, "unlearning.purge": False})
+    assert "survey" in run.receipts[0]["sums"]["0"]
+    for tick in checkpoints.ticks(RunFolder(run.path)):
+        assert not any(b"squares" in array.tobytes() for array in stored(run, 0, tick).values())

@@ -25,13 +25,13 @@ ADAMW = {"optimizer": "adamw", "lr": 0.02, "local_steps": 2}
 
 
 def evaluated(run, site=0, client=None):
-    """The probabilities that training's own learner gives for a site's held-out rows, by their ids."""
+    """The probabilities that training's own model gives for a site's held-out rows, by their ids."""
     folder = RunFolder(run.path)
     experiment, tick = stored_experiment(folder), last_tick(folder)
-    learner = stored_client(experiment, folder, tick, clients_at(folder, tick) if client is None else [client])
+    model = stored_client(experiment, folder, tick, clients_at(folder, tick) if client is None else [client])
     encoding = stored_encoding(experiment, folder, tick)
     rows = experiment.test_set(site, None, (), encoding)
-    probabilities = learner.logits_of(learner.client.samples(rows)).softmax(1).numpy()
+    probabilities = model.outputs(model.samples(rows)).softmax(1).numpy()
     assert len(probabilities) > 1 and np.ptp(probabilities, axis=0).max() > 1e-4
     return pd.DataFrame(probabilities, rows.get("id"), encoding.classes)
 

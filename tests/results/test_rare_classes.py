@@ -81,6 +81,6 @@ def test_the_scaling_is_fitted_again_for_the_retraining(clinics):
 
 @pytest.mark.parametrize("smallest", [5, 100])
 def test_a_tally_keeps_the_class_whatever_its_body_was_rebuilt_from(run, rare, smallest):
-    config = rare | {"unlearning.method": "tally", "unlearning.models.body": "rebuilt", "unlearning.rebuild.steps": 10}
+    config = rare | {"unlearning.method": "tally", "unlearning.body": "rebuilt", "unlearning.rebuild.steps": 10}
     result = run(config | {"traces.sketch.smallest_cluster": smallest}, events=[leave(6, 2)])
     assert (result.receipts[0]["method"], recall(result), verified(result)) == ("tally", 1, True)

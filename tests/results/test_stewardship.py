@@ -42,6 +42,9 @@ def test_a_site_and_then_records_are_erased_from_a_finished_run(clinics):
     assert hashlib.sha256((run.path / "receipts/leave-2-0.json").read_bytes()).hexdigest() in page
 
 
+ANY_UNITS = {"data.may_differ": ["age", "dose"]}
+
+
 def hostile(rng):
     table = patients("east", int(rng.integers(5, 120)))
     table["age"] = table.age * 10.0 ** rng.integers(-3, 9) + rng.normal(0, 100)
@@ -59,7 +62,7 @@ def test_nothing_of_a_leaver_is_left_in_any_stayers_state(clinics, settings):
     states = []
     for draw in range(3):
         frames = {"east": hostile(np.random.default_rng(draw))} if draw else {}
-        run = clinics(f"draw-{draw}", settings | {"events": [leave(2, "east")]}, **frames)
+        run = clinics(f"draw-{draw}", settings | ANY_UNITS | {"events": [leave(2, "east")]}, **frames)
         saved = checkpoints.read(RunFolder(run.path), run.status["tick"], 0)
         states.append(({name: array.tobytes() for name, array in saved.arrays.items()}, saved.facts.worker))
         assert run.receipts[0]["exact"]
@@ -151,7 +154,7 @@ def test_any_other_change_of_a_stayers_file_stops_a_resume(clinics):
 def test_after_a_purge_the_folder_is_the_same_whatever_the_leaver_held(clinics):
     found = []
     for name, frames in (("a", {}), ("b", {"east": hostile(np.random.default_rng(0))})):
-        run = clinics(name, **frames)
+        run = clinics(name, ANY_UNITS, **frames)
         forget(run, "--client", "east", "--purge")
         manifest, folder = json.loads((run.path / "run.json").read_text()), RunFolder(run.path)
         found.append((manifest["data"], manifest["departed"]["2"]["latest"], run.status["clients"][2] | {"pid": 0}))
