@@ -71,14 +71,14 @@ def _lacks_a_class(pool: list[Arrays], held: Arrays) -> bool:
     return any(not gathered.issuperset(classes.tolist()) for classes in held.values())
 
 
-def _exchanging(client: Client, work: Callable[[], Any]) -> Compute:
+def _exchanging(client: Client, work: Callable[..., Any], *arguments: Any) -> Compute:
     """Work whose time counts as exchange."""
+    return Compute(partial(_metered, client, work, *arguments))
 
-    def metered() -> Any:
-        with client.meter("exchange"):
-            return work()
 
-    return Compute(metered)
+def _metered(client: Client, work: Callable[..., Any], *arguments: Any) -> Any:
+    with client.meter("exchange"):
+        return work(*arguments)
 
 
 def _payloads(client: Client, step: Step) -> dict[str, bytes]:
@@ -117,16 +117,16 @@ def _collect(client: Client, step: Step, name: str) -> Loop[Arrays | None]:
     for child in tree.children(client.id, root):
         if (payload := (yield from _tree_message(peer, step, child))) is None:
             return None
-        yield _exchanging(client, partial(_merge, held, payload, sums))
+        yield _exchanging(client, _merge, held, payload, sums)
     if client.id != root:
-        peer.send_up(tree.parents(root)[client.id], (yield _exchanging(client, partial(pack, held))))
+        peer.send_up(tree.parents(root)[client.id], (yield _exchanging(client, pack, held)))
     if step.phase.actors == "builder":
         return held if client.id == root else {}
     if client.id == root:
-        peer.send_to_all(step, (yield _exchanging(client, partial(pack, held))))
+        peer.send_to_all(step, (yield _exchanging(client, pack, held)))
         return held
     payload = yield from _tree_message(peer, step, root)
-    return None if payload is None else (yield _exchanging(client, partial(unpack, payload)))
+    return None if payload is None else (yield _exchanging(client, unpack, payload))
 
 
 def _from_neighbours(client: Client, step: Step, name: str) -> Loop[Arrays | None]:
@@ -137,11 +137,11 @@ def _from_neighbours(client: Client, step: Step, name: str) -> Loop[Arrays | Non
     held: Arrays = {}
     if client.id in givers:
         part = yield Compute(partial(_contribution, client, step, name))
-        client.peer.send_up(leaver, (yield _exchanging(client, partial(pack, part))))
+        client.peer.send_up(leaver, (yield _exchanging(client, pack, part)))
     for giver in sorted(givers) if client.id == leaver else ():
         if (payload := (yield from _tree_message(client.peer, step, giver))) is None:
             return None
-        yield _exchanging(client, partial(_merge, held, payload, False))
+        yield _exchanging(client, _merge, held, payload, False)
     return held
 
 

@@ -52,7 +52,8 @@ class ClientState:
     # Storing and resetting are one walk over the components.
 
     def arrays(self, *origins: Origin) -> Arrays:
-        chosen = (component for component in self.components if component.origin in origins)
+        """Of these origins, or of all."""
+        chosen = (component for component in self.components if component.origin in (origins or Origin))
         return {name: array for component in chosen for name, array in component.arrays().items()}
 
     def load(self, arrays: Arrays, *origins: Origin) -> None:
