@@ -113,11 +113,9 @@ class Experiment:
     def planted(self, samples: Arrays, owners: Iterable[int], encoding: Encoding | None = None) -> Arrays:
         """The samples with the canaries added, if those belong to one of these clients."""
         settings = self.config.canary
-        if settings and self.number_of(settings.client, "canary.client") in owners:
-            canaries = self.canaries(encoding)
-            assert canaries
-            return canaries.added_to(samples)
-        return samples
+        theirs = settings and self.number_of(settings.client, "canary.client") in owners
+        canaries = self.canaries(encoding) if theirs else None
+        return canaries.added_to(samples) if canaries else samples
 
     def release_data(self) -> None:
         """Let go of every raw row. The next use reads the files as they are then."""
@@ -182,9 +180,9 @@ class Experiment:
         data = self.config.data
         if self._description:
             return self._description.client_names
-        return (
-            Pool(data, self.clients, self.config.seed, None).names if data.owned and not data.sites else data.site_names
-        )
+        if data.owned and not data.sites:
+            return Pool(data, self.clients, self.config.seed, None).names
+        return data.site_names
 
     def name_of(self, client: int) -> str:
         return self.names[client] if self.names else str(client)
@@ -226,11 +224,9 @@ class Experiment:
         return outputs[outputs >= 0].tolist()
 
     def scripted_requests(self) -> list[Request]:
+        """The requests that the config's events will make. A crash counts as a leave."""
         events = (event for event in self.script.events if not event.action.arrives)
-        return [
-            Request(EventType.FORGET if e.action == EventType.FORGET else EventType.LEAVE, e.client, e.serial)
-            for e in events
-        ]
+        return [Request(EventType.LEAVE if e.action.departs else e.action, e.client, e.serial) for e in events]
 
     def shard(self, client: int, encoding: Encoding | None = None) -> Arrays:
         """All that the client's file now holds for training."""

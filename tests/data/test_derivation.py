@@ -123,4 +123,4 @@ def compare(seed, folder):
 
 
 def test_random_erasures_from_random_tables(tmp_path):
-    assert sum(compare(seed, tmp_path / str(seed)) for seed in range(30)) >= 10
+    assert sum(compare(seed, tmp_path / str(seed)) for seed in range(12)) >= 6

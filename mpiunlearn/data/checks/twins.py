@@ -30,10 +30,13 @@ def likeness(sets: Iterable[Dataset], columns: Sequence[str]) -> tuple[np.ndarra
         return _by_columns([labels, *np.concatenate([rows.x for rows, _ in parts]).T])
     kinds = _numbered([content for rows, classes in parts for content in rows.contents(classes)])
     if isinstance(first, np.ndarray) and first.dtype == object:
-        # Many people write "thank you", and a few the same question. The length is for scripts without spaces.
-        short = [len(text.split()) < FEWEST_WORDS and len(text) < 30 for rows, _ in parts for text in rows.x]
-        return kinds, np.where(short, 1, SAME_SENTENCE)
+        return kinds, np.array([_chance_of_text(text) for rows, _ in parts for text in rows.x])
     return kinds, np.zeros(len(kinds))
+
+
+def _chance_of_text(text: str) -> float:
+    """Many people write "thank you", and a few the same question. The length is for scripts without spaces."""
+    return 1 if len(text.split()) < FEWEST_WORDS and len(text) < 30 else SAME_SENTENCE
 
 
 def _numbered(values: Sequence[object] | np.ndarray) -> np.ndarray:

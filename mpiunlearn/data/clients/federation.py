@@ -43,14 +43,14 @@ class Federation:
         surveys: Sequence[Survey] = (),
     ) -> None:
         """Without a `known` description the data is described: sites from their `surveys`, in the clients' order."""
-        self.settings, self.clients, self.seed = settings, clients, seed
+        self.settings, self.seed = settings, seed
         self.source = Sites(settings, known) if settings.sites else Pool(settings, clients, seed, known)
         self.description = known or self.source.describe(surveys, demands or Demands())
         self.backdoor = backdoor
         if backdoor:
             number = client_number(self.description.client_names, clients, backdoor.client, "backdoor.client")
             self.backdoor = backdoor.model_copy(update={"client": number})
-            self.target()
+            self.target()  # refuses an unknown class
 
     def target(self, encoding: Encoding | None = None) -> int:
         """The output that the backdoor's trigger stands for; by default the last."""

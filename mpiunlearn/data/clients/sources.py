@@ -32,15 +32,14 @@ ENTANGLED = (
 class Sites:
     """Clients with a file each, which is opened when that client's rows are first asked for."""
 
-    holds = None
+    holds = None  # each site says for itself what its columns hold
 
     def __init__(self, settings: DataSettings, known: Description | None) -> None:
         if known and isinstance(settings.sites, dict):
             if set(settings.sites) != set(known.client_names):
                 raise InputError(f"data.sites: this run's sites are {listed(known.client_names)}")
-            settings = settings.model_copy(
-                update={"sites": {name: settings.sites[name] for name in known.client_names}}
-            )
+            in_the_runs_order = {name: settings.sites[name] for name in known.client_names}
+            settings = settings.model_copy(update={"sites": in_the_runs_order})
         self.settings, self.known = settings, known
         self._opened: dict[int, Dataset] = {}
 

@@ -155,10 +155,13 @@ def checked_samples(x: np.ndarray, name: str, kind: str) -> np.ndarray:
         finite = np.isfinite(x).reshape(len(x), -1).all(1)
         if not finite.all():
             raise InputError(f"{name} has NaN or infinity, first in sample {finite.argmin()}")
-    if kind == "features":
-        return x.reshape(len(x), -1)
+    return x.reshape(len(x), -1) if kind == "features" else _channels_first(x, name, kind)
+
+
+def _channels_first(x: np.ndarray, name: str, kind: str) -> np.ndarray:
     if x.ndim < 4:
         return x if (kind, x.ndim) == ("series", 3) else x[:, None]
+    # The channels are at the end that has 1, 3 or 4 entries, or else at the shorter one.
     first, last = ((size not in COLOURS, size) for size in (x.shape[1], x.shape[3]))
     if first == last:
         raise InputError(f"{name} has shape {x.shape}, in which either end could be the channels")
