@@ -72,7 +72,7 @@ def on_the_whole_test_split(run):
     """Test accuracy and backdoor success: the mean over five stayers, unless all hold one model."""
     federation = Experiment(load_config(run.config)).federation
     test = federation.test()
-    triggered = federation.triggered(test["x"][test["y"] != federation.target])
+    triggered = federation.triggered(test["x"][test["y"] != federation.target()])
     stayers = {c["weights_sha256"]: c["id"] for c in run.status["clients"] if c["state"] == "active"}
     rows = []
     for model in map(run.model, list(stayers.values())[::3]):
@@ -81,7 +81,7 @@ def on_the_whole_test_split(run):
             for xs in (test["x"], triggered)
         )
         rows.append(
-            {"test %": 100 * (clean == test["y"]).mean(), "backdoor %": 100 * (marked == federation.target).mean()}
+            {"test %": 100 * (clean == test["y"]).mean(), "backdoor %": 100 * (marked == federation.target()).mean()}
         )
     return pd.DataFrame(rows).mean().to_dict()
 

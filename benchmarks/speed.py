@@ -5,7 +5,6 @@ import os
 import subprocess
 import tempfile
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from time import thread_time
 
@@ -29,26 +28,22 @@ CPU, BATCH, NEIGHBOURS = torch.device("cpu"), 128, 3
 CLASSES, SCALE = 4, 0.0475
 
 
-def client_of(width, steps, winograd=False):
+def client_of(width, steps):
     config = {
-        "model": {"width": width, "winograd": winograd},
+        "model": {"width": width},
         "train": {"local_steps": steps, "augment": True, "by_class": True},
         "traces": {"synthetic": {"start": "real", "every": 1, "scale": SCALE}},
         "unlearning": {"method": "quickdrop"},
     }
     experiment = Experiment(load_config(config))
-    dataset = experiment.federation.dataset
-    chosen = dataset.y_train < CLASSES
-    experiment.remaining = lambda *_: {
-        "x": experiment.description.scaling.apply(dataset.x_train[chosen]),
-        "y": dataset.y_train[chosen],
-    }
+    shards = [experiment.federation.shard(client) for client in range(experiment.clients)]
+    x, y = (np.concatenate([shard[key] for shard in shards]) for key in "xy")
+    experiment.remaining = lambda *_: {"x": x[y < CLASSES], "y": y[y < CLASSES]}
     return Client(0, Rules.of(experiment), experiment, Executor())
 
 
 def round_speed(width, steps, repeats):
     client, model, rng = client_of(width, steps), textbook.convnet(1, 10, width), np.random.default_rng(0)
-    entrants = {"by default": client, "with model.winograd": client_of(width, steps, winograd=True)}
     data, trace, step = client.state.data, client.traces.get("synthetic"), Step("train", 0, frozenset(range(4)))
     pixels = torch.tensor(trace["x"], requires_grad=True)
     synthetic = pixels, torch.tensor(trace["y"]), torch.optim.SGD([pixels], 0.1, momentum=0.5)
@@ -60,19 +55,18 @@ def round_speed(width, steps, repeats):
         )
         textbook.exchange(model, NEIGHBOURS)
 
-    def ours(client):
+    def ours():
         training.train(client, step)
         frame = replace(frames.frame(client, step, 0, False, False, None), degree=NEIGHBOURS)
         frames.absorb(client, step, dict.fromkeys(range(1, NEIGHBOURS + 1), frame), NEIGHBOURS, None)
 
-    works = [theirs, *(partial(ours, each) for each in entrants.values())]
-    textbooks, *others = zip(
-        *[[timed(work, thread_time) / steps for work in works] for _ in range(1 + repeats)][1:], strict=True
+    # They take turns, since a machine's speed drifts. The first turn warms both up.
+    turns = [[timed(work, thread_time) / steps for work in (theirs, ours)] for _ in range(1 + repeats)][1:]
+    textbooks, seconds = zip(*turns, strict=True)
+    print(
+        f"width {width}: a step takes {spread(textbooks)} s in the textbook loop, and {spread(seconds, '.3f')} s here"
     )
-    print(f"width {width}: a step takes {spread(textbooks)} s in the textbook loop")
-    for name, seconds in zip(entrants, others, strict=True):
-        ratios = [a / b for a, b in zip(textbooks, seconds, strict=True)]
-        print(f"  {name}: {spread(seconds, '.3f')} s, {spread(ratios)} times as fast", flush=True)
+    print(f"  {spread([slow / fast for slow, fast in turns])} times as fast", flush=True)
 
 
 def peak(turns=20_000_000):

@@ -18,7 +18,6 @@ REPEATS = 3
 JOB = {"clients": 1000, "participation": 0.1, "rounds": 30, "batch_size": 10, "lr": 0.1}
 CONFIG = {
     "rounds": JOB["rounds"],
-    "ranks": 2,
     "participation": JOB["participation"],
     "data": MNIST,
     "graph": {"clients": JOB["clients"]},
@@ -39,9 +38,9 @@ def save_data(folder):
         np.save(folder / f"{key}_test.npy", federation.test()[key])
 
 
-def ours(root, **train):
+def ours(root):
     out = Path(tempfile.mkdtemp(dir=root), "run")
-    spent = run(CONFIG | {"train": CONFIG["train"] | train}, out)
+    spent = run(CONFIG, out)
     return spent, mpiunlearn.open_run(out).status["clients"][0]["test_accuracy"]
 
 
@@ -55,9 +54,8 @@ def compare(root):
     save_data(root)
     two = pfl, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", HERE / "pfl_job.py", root
     entrants = {
-        "mpiunlearn, train.together=16": lambda: ours(root, together=16),
-        "pfl, two processes": lambda: theirs(*two),
         "mpiunlearn": lambda: ours(root),
+        "pfl, two processes": lambda: theirs(*two),
         "pfl, two processes, channels last": lambda: theirs(*two, channels_last=True),
         "Flower": lambda: theirs(flower, HERE / "flower_job.py", root),
     }

@@ -30,7 +30,7 @@ def digits():
     data = load_standard("mnist-5k", None)
     arrays = {}
     for split, count in (("train", 480), ("test", 300)):
-        x, y = getattr(data, f"x_{split}"), getattr(data, f"y_{split}")
+        x, y = getattr(data, split).x, getattr(data, split).y
         chosen = np.random.default_rng(0).permutation(len(y))[:count]
         small = x[chosen, 0, 2:26, 2:26].reshape(count, 8, 3, 8, 3).mean((2, 4))
         arrays |= {f"x_{split}": small.astype(np.uint8), f"y_{split}": y[chosen]}
