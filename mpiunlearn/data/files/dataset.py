@@ -109,22 +109,6 @@ class Dataset:
         """Whether a request can name its records, by id or by group."""
         return self.train.ids is not None or self.train.groups is not None
 
-    @property
-    def x_train(self) -> Any:
-        return self.train.x
-
-    @property
-    def y_train(self) -> Any:
-        return self.train.y
-
-    @property
-    def x_test(self) -> Any:
-        return self.test.x
-
-    @property
-    def y_test(self) -> Any:
-        return self.test.y
-
     def holds(self, asked: Iterable[RecordId]) -> list[str]:
         """Those of these ids and groups that it has, for training or held out. One that is both is refused."""
         asked = list(asked)
