@@ -1,22 +1,29 @@
 """`tally` on real data, with and without privacy and beside `rebuild` and `retrain`; and how long a request takes.
 
-DATA=folder python benchmarks/tally.py OUT PART ... [seeds=0,1,2]
+DATA=folder python benchmarks/tally.py OUT PART ... [seeds=0,1,2] [checkout=FOLDER] [width=128]
 
-The parts are the keys of SETTINGS, `heart` and `latency`. DATA holds MNIST/, cifar10-subset.npz, banking77/ and heart/.
-Fetch the two pretrained models first. Finished runs in OUT are reused.
+The parts are the keys of SETTINGS, `heart`, `latency` and `leave`. DATA holds MNIST/, cifar10-subset.npz, banking77/
+and heart/. Fetch the two pretrained models first. Finished runs in OUT are reused, except by the two timed parts.
+
+`leave` prints the accuracy, seconds, memory and disk of `patches` at that `width`. It runs this checkout, or another.
 """
 
+import contextlib
+import json
 import os
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from sklearn.linear_model import LogisticRegression
 
 import mpiunlearn
 from mpiunlearn.data.preprocessing.scaling import Scaling
-from mpiunlearn.experiment.config import load_config
+from mpiunlearn.experiment.config import load_config, with_overrides
 from mpiunlearn.experiment.experiment import Experiment
 
 BASE = {
@@ -62,6 +69,7 @@ SETTINGS = {
     "banking": (BANKING, {"": TALLY, "private": PRIVATE} | ON_FEATURES),
     "banking-expanded": (BANKING | {"model.expand": 2048}, {"": TALLY}),
 }
+ROW = "{:>4}  {:13.2f}  {:21.2f}  {:17.0f}  {:10.0f}"
 
 
 def accuracy_of(run, weights=None):
@@ -137,12 +145,49 @@ def latency(out):
     print("summed over clients:", costs.filter(regex="seconds|bytes").round(2).to_dict())
 
 
+def leave(out, seeds, checkout, width):
+    """Over MPI on two ranks. The second round changes nothing, and keeps the first one's work out of the request."""
+    changes = CIFAR | TALLY | {"model": {"name": "patches", "width": width}, "transport": "mpi", "ranks": 2}
+    changes |= {"rounds": 2, "events": [{"round": 2, "client": 8}]}
+    out.mkdir(parents=True, exist_ok=True)
+    print("seed  accuracy in %  seconds for the leave  peak memory in MB  disk in MB")
+    figures = []
+    for seed in seeds:
+        with tempfile.TemporaryDirectory(dir=out) as folder:
+            Path(folder, "config.yaml").write_text(json.dumps(with_overrides(BASE, changes | {"seed": seed})))
+            command = [sys.executable, "-m", "mpiunlearn", "run", "config.yaml", "--out", "run"]
+            memory = peak_memory(command, folder, os.environ | {"PYTHONPATH": str(checkout)})
+            run = mpiunlearn.open_run(Path(folder, "run"))
+            walls = run.metrics.query("phase == 'solve' and metric == 'seconds_wall'")
+            seconds = walls[walls.tick == walls.tick.max()].value.max()
+            disk = sum(file.stat().st_size for file in run.path.rglob("*") if file.is_file())
+            figures.append([accuracy_of(run), seconds, memory / 1e6, disk / 1e6])
+        print(ROW.format(seed, *figures[-1]), flush=True)
+    print(ROW.format("mean", *np.mean(figures, 0)))
+
+
+def peak_memory(command, folder, environment):
+    """Run a command. Returns the most bytes that its processes held together, with shared pages counted once."""
+    job, peak = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL), 0
+    while job.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(each.memory_full_info().pss for each in [job, *job.children(recursive=True)]))
+        time.sleep(0.25)
+    if job.returncode:
+        sys.exit(f"the run ended with code {job.returncode}")
+    return peak
+
+
 if __name__ == "__main__":
     out, words = Path(sys.argv[1]).absolute(), sys.argv[2:]
-    seeds = [int(seed) for word in words if "=" in word for seed in word.partition("=")[2].split(",")] or [0, 1, 2]
+    options = dict(word.split("=", 1) for word in words if "=" in word)
+    seeds = [int(seed) for seed in options.get("seeds", "0,1,2").split(",")]
     for part in (word for word in words if "=" not in word):
         if part == "latency":
             latency(out / part)
+        elif part == "leave":
+            checkout = Path(options.get("checkout", Path(__file__).parents[1])).absolute()
+            leave(out / part, seeds, checkout, int(options.get("width", 128)))
         elif part == "heart":
             heart(out / part, seeds)
         else:

@@ -79,6 +79,9 @@ class Client:
         self.traces = Traces(experiment, self.state, self.meter)
         self.method_memory, self.dropped_traces = Scratch("memory"), Scratch("dropped")
         self.state.components += [self.method_memory, self.dropped_traces]
+        # Under privacy nothing of a row is stored without noise.
+        if not self.traces.private:
+            self.state.components.append(self.state.kept_features)
         self.generation = 0
         """Goes up with each restart. Nobody averages with another generation."""
         self.has_weights = True
@@ -135,6 +138,7 @@ class Client:
         self._load_rows(saved.facts.worker)
         if with_traces:
             self.state.load(self.traces.usable(saved.arrays, saved.facts.worker.options), Origin.OWN_ROWS)
+            self.state.kept_features.reset()  # no receipt vouches for them
         self.replays = True
 
     def _load_rows(self, facts: StateFacts) -> None:

@@ -1,12 +1,13 @@
 """A client's last linear layer, for methods that solve it rather than train it."""
 
+import torch
 from torch import Tensor, nn
 
 from mpiunlearn.common.errors import InputError
-from mpiunlearn.learning.models.head import features_of, find_head
+from mpiunlearn.learning.models.features import Extractor
+from mpiunlearn.learning.models.head import find_head
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.learning.state import ClientState
-from mpiunlearn.learning.tasks.base import features_of_each
 
 
 class LastLayer:
@@ -33,10 +34,14 @@ class LastLayer:
         client = self._client
         if client.task.on_features:
             return samples.x
-        network, module = client.network, client.network.module.eval()
-
-        def of_one(sample: Tensor) -> Tensor:
+        network, done = client.network, 0
+        with network.unchanged(), network.precision():
+            extract = Extractor(network.module.eval(), self._layer, client.example)
+        rows = torch.empty(len(samples), self.inputs, device=client.device)
+        for x in extract.batches(samples):
+            # A module that changes itself must meet each batch as it met the first.
             with network.unchanged(), network.precision():
-                return features_of(module, self._layer, sample)
-
-        return features_of_each(samples, of_one, self.inputs, client.device, client.progress)
+                rows[done : done + len(x)] = extract(x)
+            done += len(x)
+            client.progress(done, len(samples))
+        return rows

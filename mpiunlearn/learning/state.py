@@ -14,9 +14,11 @@ from mpiunlearn.common.seeds import generator
 from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.data.preprocessing.survey import Survey
 from mpiunlearn.learning.components import Component, NamedTensors, OptimiserState, Origin
+from mpiunlearn.learning.kept_features import KeptFeatures
+from mpiunlearn.learning.models.features import Progress
 from mpiunlearn.learning.optimisers import Optimiser
 from mpiunlearn.learning.samples import Samples
-from mpiunlearn.learning.tasks.base import Progress, Task
+from mpiunlearn.learning.tasks.base import Task
 
 if TYPE_CHECKING:
     from mpiunlearn.learning.algorithms.base import Algorithm
@@ -48,6 +50,8 @@ class ClientState:
         self.algorithm_state = NamedTensors("algorithm", Origin.ALL_CLIENTS, self.device, partial(algorithm.init, self))
         self.components: list[Component] = [self.model, self._optimiser, self.algorithm_state]
         """Whatever is added here is stored, restarted and checked with the rest."""
+        self.kept_features = KeptFeatures()
+        """Those of `data`, under a frozen body."""
 
     # Storing and resetting are one walk over the components.
 
@@ -91,7 +95,8 @@ class ClientState:
     @cached_property
     def data(self) -> Samples:
         """The client's samples, less what has been forgotten."""
-        return self.samples(self.rows.shard(self.id, self.task.encoding))
+        arrays = self.rows.shard(self.id, self.task.encoding)
+        return self.task.samples(arrays, self.network, False, self.progress, self.kept_features)
 
     @property
     def has_data(self) -> bool:
@@ -113,13 +118,13 @@ class ClientState:
 
     def drop_data(self, for_good: bool = False) -> None:
         """Hold no samples. Unless it is `for_good`, those that remain are read again at once."""
-        before = vars(self).pop("data", None)
+        held = self.has_data or bool(self.kept_features)
+        vars(self).pop("data", None)
         vars(self).pop("reference", None)
-        if before is None:
-            return
-        remaining = None if for_good else self.data
-        if self.task.body and self.task.on_features:
-            self.task.body.discard(before.x, keep=before.x[:0] if remaining is None else remaining.x)
+        if for_good:
+            self.kept_features.reset()
+        elif held:
+            _ = self.data
 
     def set_task(self, task: Task) -> None:
         """Take up another encoding. If that changes what the model's inputs or outputs are, it starts afresh."""

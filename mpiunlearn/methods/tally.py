@@ -22,12 +22,14 @@ from mpiunlearn.methods.base import ALL_SCOPES, Method, Situation
 from mpiunlearn.methods.rebuild import Rebuild
 from mpiunlearn.methods.turn import Turn
 from mpiunlearn.protocol.plan import Phase
-from mpiunlearn.traces.tally import LENGTH, POINT, SUMS, FeatureRange, upper
+from mpiunlearn.traces.tally import LENGTH, POINT, FeatureRange
 
 SOLVED, DRAWN = 2**-21, 2**-16
 """How far two processors' weights may differ, relative to their size: the head's, and those of the random body."""
 NEVER = -1e4
 """The logit of a class that no stayer has."""
+PATCHES_SHRINKAGE = 0.2
+"""`patches` takes this part of the usual shrinkage, which is too strong for its overlapping cells."""
 
 
 class Tally(Method):
@@ -85,7 +87,9 @@ class Tally(Method):
         layer = LastLayer(client)
         weight_place, bias_place = layer.weight_place, layer.bias_place
         if total:
-            weight, bias = discriminant(total, self.options, bias_place is not None)
+            model = client.task.model
+            strength = PATCHES_SHRINKAGE if model.label == "patches" and not model.expand else 1.0
+            weight, bias = discriminant(total, self.options, bias_place is not None, strength)
         else:
             # Under privacy, every stayer has withheld its tally.
             weight, bias = torch.zeros(client.classes, layer.inputs), torch.zeros(client.classes)
@@ -99,24 +103,25 @@ def _is_rounding(residual: Tensor, values: Tensor, tolerance: float) -> bool:
     return bool((residual.abs() <= tolerance * (values.abs() + usual)).all())
 
 
-def discriminant(total: Arrays, options: Tally.Options, with_bias: bool = True) -> tuple[Tensor, Tensor]:
-    """The head's weight and bias, in float64."""
+def discriminant(
+    total: Arrays, options: Tally.Options, with_bias: bool = True, strength: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """The head's weight and bias, in float64. `strength` scales the default shrinkage."""
     if total["bound"] >= 2**63 // POINT:
         raise RunError("the stayers' tallies are too large to be added up in 64 bits")
     frame, deviation = FeatureRange.decoded(total), math.sqrt(total["variance"].item() / POINT)
-    gram, sums, counts = (torch.from_numpy(total[name] / LENGTH**2) for name in SUMS)
+    sums, counts = (torch.from_numpy(total[name] / LENGTH**2) for name in ("sums", "counts"))
     size, present = sums.shape[1], counts > 3 * deviation
     weight, bias = torch.zeros_like(sums), torch.full_like(counts, NEVER)
     if not present.any():
         return weight, bias
-    scatter = torch.zeros(size, size, dtype=torch.float64).masked_scatter_(torch.from_numpy(upper(size)), gram)
-    scatter += scatter.triu(1).T
+    scatter = _lower_half(total["gram"], size)
     # Each sample's row has length 1.
     samples = max(float(scatter.trace() + counts.sum()), 1)
     counts, means = counts[present], sums[present] / counts[present, None]
     scatter.addmm_(means.T * counts, means, alpha=-1)
     crowding = size / samples
-    share = options.shrinkage or crowding**2 / (2 * crowding + 0.1)
+    share = options.shrinkage or strength * crowding**2 / (2 * crowding + 0.1)
     shrinkage = max(share * float(scatter.trace()) / size, samples / LENGTH**2)
     # The more of a class's mean is noise, the less can be made of directions in which the features vary little.
     largest_of_noise, noise_of_means = deviation * math.sqrt(2 * size), deviation * math.sqrt(size) / counts.mean()
@@ -135,12 +140,28 @@ def discriminant(total: Arrays, options: Tally.Options, with_bias: bool = True) 
     return weight + bias.outer(one / frame.radius), 0 * bias
 
 
+def _lower_half(gram: np.ndarray, size: int) -> Tensor:
+    """The Gram matrix in units of a row's squared length. LAPACK reads only the lower half, column by column."""
+    matrix, start = np.zeros((size, size)), 0
+    for index, line in enumerate(matrix):
+        end = start + size - index
+        line[index:] = gram[start:end] / LENGTH**2
+        start = end
+    return torch.from_numpy(matrix).T
+
+
 def _inverse(scatter: Tensor, shrinkage: float, deviation: float) -> tuple[Callable[[Tensor], Tensor], float]:
     """How to divide rows by the shrunk scatter, and by how much noise adds to a class sum's square under that."""
     if not deviation:
         scatter.diagonal().add_(shrinkage)
-        factor = torch.linalg.cholesky(scatter)
-        return lambda rows: torch.cholesky_solve(rows.T, factor).T, 0.0
+        factor = torch.linalg.cholesky(scatter, out=scatter)
+
+        def divide(rows: Tensor) -> Tensor:
+            # `cholesky_solve` would copy the factor.
+            halfway = torch.linalg.solve_triangular(factor, rows.T, upper=False)
+            return torch.linalg.solve_triangular(factor.T, halfway, upper=True).T
+
+        return divide, 0.0
     values, vectors = torch.linalg.eigh(scatter)
     values = values.clamp(min=0) + shrinkage
     return lambda rows: rows @ vectors / values @ vectors.T, deviation**2 / 2 * float((1 / values).sum())

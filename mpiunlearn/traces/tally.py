@@ -3,19 +3,21 @@
 A sample with features f becomes the row (f - origin, radius), brought to a fixed length and rounded. The tally is the
 sum of these rows' outer products, with the last entry kept apart by class. That entry weighs the sample, so a head
 solved from the tally is linear in f itself, and no scaling has to live in the model.
+
+A client with fewer rows than features keeps the rows, which take far less room than their Gram matrix. Only the sums
+ever leave it.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mpiunlearn.common.arrays import Arrays, add_into, nest, under
+from mpiunlearn.common.arrays import Arrays, under
 from mpiunlearn.common.errors import InputError, RunError
 from mpiunlearn.common.privacy import noise
 from mpiunlearn.common.seeds import EVERYONE, generator
@@ -27,20 +29,22 @@ from mpiunlearn.traces.base import Trace
 
 LENGTH = 2**15
 """No row is longer, so one record moves a tally by LENGTH**2 at most."""
-ROWS_AT_ONCE = 2048
+ROWS_AT_ONCE = 1024
 """Their sums stay far below 2**53, so a float64 product is exact in any order."""
 POINT = 2**20
 """The unit of the few numbers that travel beside the sums."""
 SUMS = ("gram", "sums", "counts")
 PROBES, WORDS = 8, ("one", "and another", "what is this?", "a short text of no meaning")
-MOST_FEATURES, BY_CLASS_BYTES = 16384, 64 << 20
+MOST_FEATURES = 16384
+BAND = 192
+"""How many rows of a Gram matrix are computed at once."""
 
 
 class TallySettings(Settings):
     flips: bool = True
     """Count each image's mirror image too, where `data.flip` allows it and the body is not frozen."""
     by_class: bool | None = None
-    """Keep each class's part apart, so that a class request reads no data; by default if that takes under 64 MB."""
+    """Has no effect."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +90,25 @@ def rows_of(features: Tensor, frame: FeatureRange, length: float) -> Tensor:
     return rows.div_(norms).mul_(length - rounding).round_()
 
 
-@lru_cache(maxsize=1)
 def upper(size: int) -> np.ndarray:
-    """The half of a symmetric matrix that is kept."""
+    """The half of a symmetric matrix that is kept, row after row."""
     return ~np.tri(size, k=-1, dtype=bool)
+
+
+def empty_gram(size: int) -> np.ndarray:
+    return np.zeros(size * (size + 1) // 2, np.int64)
+
+
+def add_products(gram: np.ndarray, rows: Tensor, device: torch.device) -> None:
+    """Add the rows' outer products to the kept half of a Gram matrix. The whole matrix is never formed."""
+    for part in rows.split(ROWS_AT_ONCE):
+        columns, start = part.to(device, torch.float64).T, 0
+        for first in range(0, len(columns), BAND):
+            band = columns[first : first + BAND] @ columns[first:].T
+            for index, line in enumerate(band.long().numpy(force=True)):
+                end = start + len(line) - index
+                gram[start:end] += line[index:]
+                start = end
 
 
 class TallyTrace(Trace):
@@ -110,24 +129,38 @@ class TallyTrace(Trace):
     def prepare(self) -> None:
         client, layer = self.client, LastLayer(self.client)
         frame, size = FeatureRange.of(client, layer), layer.inputs
-        small = client.classes * 4 * size * (size + 1) <= BY_CLASS_BYTES
-        apart = small if self.options.by_class is None else self.options.by_class
-        sums, grams = np.zeros((client.classes, size + 1), np.int64), dict[str, np.ndarray]()
+        sums = np.zeros((client.classes, size + 1), np.int64)
+        keeps_rows = 0 < len(client.data) * (1 + self._flips) < size
+        gram, kept_rows, kept_labels = empty_gram(0 if keeps_rows else size), [], []
         for rows, labels in self._rows(layer, frame):
             weights = torch.nn.functional.one_hot(torch.from_numpy(labels), client.classes) * rows[:, -1:]
             sums += (weights.T @ rows).numpy().astype(np.int64)
-            parts = {str(c): rows[labels == c, :-1] for c in np.unique(labels)} if apart else {"all": rows[:, :-1]}
-            add_into(grams, {name: (f.T @ f).numpy()[upper(size)].astype(np.int64) for name, f in parts.items()})
-        facts = {"frame": frame.encoded(), "clients": np.ones(1, np.int64), "variance": np.zeros(1, np.int64)}
-        self.load(facts | {"sums": sums[:, :-1].copy(), "counts": sums[:, -1].copy()} | nest("grams", grams))
+            if keeps_rows:
+                # No entry reaches LENGTH.
+                kept_rows.append(rows[:, :-1].numpy().astype(np.int16))
+                kept_labels.append(labels)
+            else:
+                add_products(gram, rows[:, :-1], client.device)
+        state = {"frame": frame.encoded(), "clients": np.ones(1, np.int64), "variance": np.zeros(1, np.int64)}
+        state |= {"sums": sums[:, :-1].copy(), "counts": sums[:, -1].copy()}
+        if keeps_rows:
+            self.load(state | {"rows": np.concatenate(kept_rows), "labels": np.concatenate(kept_labels)})
+        else:
+            self.load(state | {"grams/all": gram})
+
+    @property
+    def _flips(self) -> bool:
+        """Whether mirror images are tallied too. A body that averages over them would only give each row twice."""
+        task, averaged = self.client.task, getattr(self.client.network.module, "averages_mirror", False)
+        return self.options.flips and task.flip and task.input_kind == "images" and not averaged
 
     def _rows(self, layer: LastLayer, frame: FeatureRange) -> Iterator[tuple[Tensor, np.ndarray]]:
         client, data = self.client, self.client.data
-        flips = self.options.flips and client.task.flip and client.task.input_kind == "images"
         for start in range(0, len(data), ROWS_AT_ONCE):
             part = data[np.arange(start, min(start + ROWS_AT_ONCE, len(data)))]
             copies = [part]
-            copies += [Samples(torch.cat([x.flip(-1) for x in part.pieces()]), part.labels)] if flips else []
+            if self._flips:
+                copies.append(Samples(torch.cat([x.flip(-1) for x in part.pieces()]), part.labels))
             for copy in copies:
                 features = layer.features(copy)
                 if not features.isfinite().all():
@@ -138,18 +171,21 @@ class TallyTrace(Trace):
 
     def on_forget(self, classes: list[int]) -> None:
         state = self.state()
-        if not (state and classes) or "grams/all" in state:
+        if not (classes and "rows" in state):
             self.tensors = {}
             return
-        for label in classes:
-            state.pop(f"grams/{label}", None)
-        kept = ~np.isin(np.arange(self.client.classes), classes)
-        self.load(state | {"sums": state["sums"] * kept[:, None], "counts": state["counts"] * kept})
+        kept_rows = ~np.isin(state["labels"], classes)
+        kept_classes = ~np.isin(np.arange(self.client.classes), classes)
+        state |= {"rows": state["rows"][kept_rows], "labels": state["labels"][kept_rows]}
+        self.load(state | {"sums": state["sums"] * kept_classes[:, None], "counts": state["counts"] * kept_classes})
 
     def shared(self) -> Arrays:
-        state, size = self.state(), self.tensors["sums"].shape[1]
-        first, *others = list(under("grams", state).values()) or [np.zeros(size * (size + 1) // 2, np.int64)]
-        tally = {name: array for name, array in state.items() if "/" not in name} | {"gram": sum(others, first)}
+        state = self.state()
+        tally = {name: state[name] for name in ("frame", "clients", "variance", "sums", "counts")}
+        gram, *other_parts = list(under("grams", state).values()) or [empty_gram(state["sums"].shape[1])]
+        if "rows" in state:
+            add_products(gram, self.tensors["rows"], self.client.device)
+        tally["gram"] = sum(other_parts, gram)
         # These add up to a bound on the total, which therefore cannot overflow unseen.
         largest = max(max(int(tally[name].max()), -int(tally[name].min())) for name in SUMS)
         return tally | {"bound": np.array([largest // POINT + 1])}

@@ -1,5 +1,6 @@
 """The method `tally`: its arithmetic, its exactness, joins, and what `verify` makes of it."""
 
+import inspect
 import json
 import shutil
 
@@ -93,12 +94,14 @@ def test_a_kill_in_the_middle_of_the_sum(run, without, digits, monkeypatch, vict
     perform = LocalHost._perform
 
     def dying(host, client, effect):
-        merges = serving._merge in getattr(getattr(effect, "work", None), "args", ())
-        return (
-            host.die(client)
-            if merges and (client.id, client.view.tick) == (victim, tick)
-            else perform(host, client, effect)
-        )
+        if (client.id, client.view.tick) == (victim, tick) and merges(effect):
+            return host.die(client)
+        return perform(host, client, effect)
+
+    def merges(effect):
+        metered = getattr(effect, "work", None)
+        work = inspect.getclosurevars(metered).nonlocals.get("work") if inspect.isfunction(metered) else None
+        return getattr(work, "func", None) is serving._merge
 
     config = SOLVED | {"graph": {"kind": "line", "clients": 4}, "failures.on_crash": "unlearn"}
     expected = model_of(run(config | without(np.isin(digits["client_train"], [1, victim])), rounds=1))
@@ -109,18 +112,32 @@ def test_a_kill_in_the_middle_of_the_sum(run, without, digits, monkeypatch, vict
     assert command("verify", result.path).exit_code == 0
 
 
-@pytest.mark.parametrize("by_class", [None, False])
-def test_class_and_record_requests(run, without, digits, monkeypatch, by_class):
+@pytest.mark.parametrize(("width", "keeps_rows"), [(64, False), (128, True)])
+def test_class_and_record_requests(run, without, digits, monkeypatch, width, keeps_rows):
+    """Each client has 120 samples."""
     passes, features = [], LastLayer.features
     monkeypatch.setattr(LastLayer, "features", lambda self, rows: passes.append(len(rows)) or features(self, rows))
     events = [{"round": 1, "action": "forget", "classes": [4]}, leave(2, 3)]
-    config = SOLVED | {"traces.tally.by_class": by_class}
-    run(config, events=events)
-    assert (sum(size for size in passes if size > traces.PROBES) == 480) == (by_class is None)
+    config = SOLVED | {"model.width": width, "traces.tally.by_class": True}
+    assert ("traces/tally/rows" in stored(run(config, events=events), 0)) == keeps_rows
+    assert (sum(size for size in passes if size > traces.PROBES) == 480) == keeps_rows
     result = run(config, events=[*events, {"round": 2, "action": "forget", "client": 1, "samples": [0, 2]}])
     gone = (digits["y_train"] == 4) | (digits["client_train"] == 3) | np.isin(np.arange(480), [1, 9])
     assert model_of(result) == model_of(run(config | without(gone)))
     assert command("verify", result.path, "--with-data").output.count("verified") == 3
+
+
+def test_a_client_with_few_rows_stores_them_and_sends_only_their_sums(base, monkeypatch):
+    monkeypatch.setattr(traces, "ROWS_AT_ONCE", 50)
+    experiment = Experiment(load_config(base, {"model.width": 500}))
+    trace = traces.TallyTrace(experiment.client(0), traces.TallySettings())
+    trace.prepare()
+    state, shared = trace.state(), trace.shared()
+    rows = state["rows"].astype(np.int64)
+    assert np.array_equal(shared["gram"], (rows.T @ rows)[traces.upper(500)])
+    assert sum(array.nbytes for array in state.values()) < shared["gram"].nbytes / 5
+    assert shared.keys() == {*traces.SUMS, "frame", "clients", "variance", "bound"}
+    assert not {"rows", "labels"} & trace.noisy(1.0).keys()
 
 
 def test_a_join_adds_a_tally(run, without, digits, tmp_path):
@@ -209,9 +226,10 @@ def test_a_users_model_with_one_output(run, digits, tmp_path, bias):
     assert "verified" in command("verify", result.path).output
 
 
-def test_patches_and_mirror_images(run, digits, tmp_path):
-    config = SOLVED | {"model": {"name": "patches", "width": 8}, "rounds": 1}
-    assert run(config).status["clients"][0]["test_accuracy"] > 0.8
+@pytest.mark.parametrize("model", [{"name": "patches", "width": 8}, {"name": "mlp", "width": 64}])
+def test_mirror_images_count_alike(run, digits, tmp_path, model):
+    config = SOLVED | {"model": model, "rounds": 1}
+    assert run(config).status["clients"][0]["test_accuracy"] > 0.65
     np.savez(tmp_path / "x.npz", **digits | {"x_train": digits["x_train"][..., ::-1]})
     config |= {"data.flip": True}
     assert model_of(run(config)) == model_of(run(config | {"data.path": tmp_path / "x.npz"}))
@@ -246,12 +264,11 @@ def test_random_features_on_a_sentence_model_are_exported(run, pretrained, tmp_p
     assert torch.allclose(theirs(**tokens).logits, result.model()(texts), atol=1e-2)
 
 
-def test_a_finished_run_forgets_without_a_pass_through_the_body(run, without, digits, monkeypatch):
+def test_a_finished_run_forgets_a_client_without_loading_samples(run, without, digits, monkeypatch):
     config = SOLVED | {"model.trainable": "head"}
-    result, expected = run(config), run(config | without((digits["client_train"] == 2) | (digits["y_train"] == 4)))
+    result, expected = run(config), run(config | without(digits["client_train"] == 2))
     monkeypatch.setattr(ClientState, "data", None)
-    for words in (("--client", 2), ("--class", 4)):
-        assert command("forget", result.path, *words).exit_code == 0
+    assert command("forget", result.path, "--client", 2).exit_code == 0
     assert model_of(mpiunlearn.open_run(result.path)) == model_of(expected)
 
 

@@ -2,18 +2,23 @@
 
 import copy
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mpiunlearn.common.plugins import import_object
+from mpiunlearn.learning.device import describe_processor
 from mpiunlearn.learning.models.building import Shape, build_module, example_for
-from mpiunlearn.learning.models.head import features_of, find_head
+from mpiunlearn.learning.models.features import Extractor, Progress
+from mpiunlearn.learning.models.head import find_head
 from mpiunlearn.learning.models.hub import locate, stamp
 from mpiunlearn.learning.models.settings import ModelSettings
+from mpiunlearn.learning.samples import Samples, to_device
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,13 @@ class Recipe:
     seed: int
     device: torch.device
     bfloat16: bool
+    flip: bool
 
     def __hash__(self) -> int:
         return hash((self.model.label, self.shape, self.seed))
 
     def build(self, seed: int) -> nn.Module:
-        return build_module(self.model, self.shape, self.classes, seed, self.kind)
+        return build_module(self.model, self.shape, self.classes, seed, self.kind, self.flip)
 
 
 class Body:
@@ -44,7 +50,9 @@ class Body:
         self.example = example_for(self.module, recipe.shape, recipe.kind)
         head = find_head(self.module, self.example.to(recipe.device)) if recipe.model.trainable == "head" else None
         self.head = head.name if head and head.final else None
-        self._features: dict[tuple[int, bytes], Tensor] = {}
+        # Both by the number of threads, on which the bits depend.
+        self._extractors: dict[int, Extractor] = {}
+        self._features: dict[int, dict[bytes, Tensor]] = {}
 
     @cached_property
     def digest(self) -> bytes:
@@ -78,21 +86,56 @@ class Body:
             return copy.deepcopy(part)
         return copy.deepcopy(self.module, {id(self.module.get_submodule(self.head)): copy.deepcopy(part)})
 
-    def features(self, sample: Tensor) -> Tensor:
-        """What enters the head. Each sample is computed once, whichever sets and clients it turns up in."""
-        assert self.head is not None
-        device, head = self.recipe.device, self.module.get_submodule(self.head)
-        key = torch.get_num_threads(), hashlib.sha256(sample.contiguous().numpy().data).digest()
-        if key not in self._features:
-            with torch.autocast(device.type, torch.bfloat16, enabled=self.recipe.bfloat16):
-                self._features[key] = features_of(self.module, head, sample.to(device))
-        return self._features[key]
+    def features(self, samples: Samples, progress: Progress = lambda done, total: None) -> tuple[list[bytes], Tensor]:
+        """Each input's digest, and what enters the head for it.
 
-    def discard(self, rows: Tensor, keep: Tensor) -> None:
-        """Forget that these features were ever computed."""
-        gone, kept = ({row.tobytes() for row in each.numpy(force=True)} for each in (rows, keep))
-        gone -= kept
-        self._features = {k: row for k, row in self._features.items() if row.numpy(force=True).tobytes() not in gone}
+        A sample is computed once, whichever sets and clients it turns up in.
+        """
+        device, known, digests = self.recipe.device, self._known(), list[bytes]()
+        rows = torch.empty(len(samples), self.width, device=device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.recipe.bfloat16):
+            extract = self._extractor()
+            for x in extract.batches(samples):
+                batch = [hashlib.sha256(sample.tobytes()).digest() for sample in x.numpy()]
+                if any(digest not in known for digest in batch):
+                    self.remember(batch, extract(to_device(x.numpy(), device)))
+                for digest in batch:
+                    rows[len(digests)] = known[digest]
+                    digests.append(digest)
+                progress(len(digests), len(samples))
+        return digests, rows
+
+    def remember(self, digests: list[bytes], rows: Tensor) -> None:
+        """Take these as the features of the inputs with these digests."""
+        # Copies, since a view would keep a discarded neighbour in memory.
+        copies = [row.clone() for row in rows.to(self.recipe.device)]
+        self._known().update(zip(digests, copies, strict=True))
+
+    def discard(self, digests: Iterable[bytes]) -> None:
+        """Forget that these inputs' features were ever computed."""
+        for digest in digests:
+            for known in self._features.values():
+                known.pop(digest, None)
+
+    def fingerprint(self) -> bytes:
+        """Equal for two bodies that give the same bits.
+
+        The features of a made-up sample stand for the model's code and its preparation of inputs.
+        """
+        recipe = self.recipe
+        _, probe = self.features(Samples(self.example[-1:], np.zeros(1)))
+        facts = recipe.model, recipe.shape, recipe.bfloat16, describe_processor(recipe.device)
+        return hashlib.sha256(self.digest + probe.numpy(force=True).tobytes() + repr(facts).encode()).digest()
+
+    def _known(self) -> dict[bytes, Tensor]:
+        return self._features.setdefault(torch.get_num_threads(), {})
+
+    def _extractor(self) -> Extractor:
+        threads = torch.get_num_threads()
+        if threads not in self._extractors:
+            head = self.module.get_submodule(self.head or "")
+            self._extractors[threads] = Extractor(self.module, head, self.example.to(self.recipe.device))
+        return self._extractors[threads]
 
 
 def shared_body(recipe: Recipe) -> Body:

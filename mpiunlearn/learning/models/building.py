@@ -22,14 +22,19 @@ Shape = tuple[int, ...]
 DEFAULT_WIDTH = {"convnet": 128, "cnn": 32, "mlp": 128, "patches": 128}
 
 
-def build_module(settings: ModelSettings, shape: Shape, classes: int, seed: int, kind: str = "images") -> nn.Module:
-    """A module with the initial weights that `seed` and the user's files give, frozen where it does not train."""
+def build_module(
+    settings: ModelSettings, shape: Shape, classes: int, seed: int, kind: str = "images", flip: bool = False
+) -> nn.Module:
+    """A module with the initial weights that `seed` and the user's files give, frozen where it does not train.
+
+    `flip` says that a mirrored image has the same class.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if settings.pretrained:
             module: nn.Module = load_pretrained(settings, kind, classes)
         else:
-            module = _architecture(settings, shape, classes, kind)
+            module = _architecture(settings, shape, classes, kind, flip)
         example = example_for(module, shape, kind)
         if any(nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
             with torch.no_grad():
@@ -74,7 +79,7 @@ def demands_of(settings: ModelSettings) -> Demands:
     return Demands(unscaled=True, side=max(framing.size), cropped=len(framing.size) == 1) if framing else Demands()
 
 
-def _architecture(settings: ModelSettings, shape: Shape, classes: int, kind: str) -> nn.Module:
+def _architecture(settings: ModelSettings, shape: Shape, classes: int, kind: str, flip: bool) -> nn.Module:
     name = settings.name
     width = settings.width or DEFAULT_WIDTH.get(name, 0)
     if kind == "text":
@@ -98,7 +103,7 @@ def _architecture(settings: ModelSettings, shape: Shape, classes: int, kind: str
     if name == "convnet":
         return ConvNet(shape, classes, width, settings.fused, settings.winograd)
     if name == "patches":
-        return Patches(shape, classes, width)
+        return Patches(shape, classes, width, flip)
     if name == "cnn":
         return _cnn(shape, classes, width)
     return _torchvision(name.lower(), shape, classes, settings.options)

@@ -6,40 +6,33 @@ Nobody waits for anybody: each takes the blocks in an order of its own, and comp
 import contextlib
 import hashlib
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mpiunlearn.learning.device import describe_processor
 from mpiunlearn.learning.models.body import Body
 from mpiunlearn.learning.models.compiler import cache_folder
+from mpiunlearn.learning.models.features import Progress
 from mpiunlearn.learning.samples import Samples
 
 BLOCK = 16
 
 
-def public_features(body: Body, samples: Samples, progress: Callable[[int, int], None]) -> Tensor:
-    folder, blocks = cache_folder() / "features" / _fingerprint(body), {}
+def public_features(body: Body, samples: Samples, progress: Progress) -> Tensor:
+    folder, blocks = cache_folder() / "features" / body.fingerprint().hex()[:32], {}
     for start in np.random.default_rng().permutation(range(0, len(samples), BLOCK)):
-        x = samples[np.arange(start, min(start + BLOCK, len(samples)))].x
-        file = folder / f"{hashlib.sha256(x.contiguous().numpy().data).hexdigest()}.npy"
+        block = samples[np.arange(start, min(start + BLOCK, len(samples)))]
+        file = folder / f"{hashlib.sha256(block.x.contiguous().numpy().data).hexdigest()}.npy"
         try:
             blocks[start] = np.load(file)
         except (OSError, ValueError, EOFError):
-            blocks[start] = torch.stack([body.features(sample) for sample in x]).cpu().numpy()
+            _, rows = body.features(block)
+            blocks[start] = rows.numpy(force=True)
             _offer(file, blocks[start])
         progress(min(len(blocks) * BLOCK, len(samples)), len(samples))
     return torch.tensor(np.concatenate([blocks[start] for start in sorted(blocks)]), device=body.recipe.device)
-
-
-def _fingerprint(body: Body) -> str:
-    """The features of a made-up sample stand for the model's code and its preparation of inputs."""
-    recipe, probe = body.recipe, body.features(body.example[-1]).numpy(force=True)
-    facts = recipe.model, recipe.shape, recipe.bfloat16, describe_processor(recipe.device)
-    return hashlib.sha256(body.digest + probe.tobytes() + repr(facts).encode()).hexdigest()[:32]
 
 
 def _offer(file: Path, features: np.ndarray) -> None:

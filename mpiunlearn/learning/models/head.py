@@ -51,12 +51,3 @@ def find_head(module: nn.Module, example: Tensor) -> Head | None:
     once, own = [called for called, _ in calls].count(name) == 1, logits_in(output)
     same = own.shape == logits.shape and torch.allclose(own.log_softmax(1), logits.log_softmax(1), atol=1e-6)
     return Head(name, once and same)
-
-
-@torch.no_grad()
-def features_of(module: nn.Module, head: nn.Module, sample: Tensor) -> Tensor:
-    """What enters the head for one sample. Alone in its batch, its bits can depend on no other sample."""
-    seen: list[Tensor] = []
-    with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        module(sample[None].clone())
-    return seen[-1].flatten().to(torch.float32, copy=True)

@@ -1,7 +1,7 @@
 """A task is all that depends on what is learnt: the model, its batches, its loss, its metrics and its predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -14,16 +14,15 @@ from torch import Tensor, nn
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.data.preprocessing.encoding import Encoding
 from mpiunlearn.learning.device import CPU
+from mpiunlearn.learning.kept_features import KeptFeatures
 from mpiunlearn.learning.models.body import Body, Recipe, shared_body
 from mpiunlearn.learning.models.building import build_module, example_for
 from mpiunlearn.learning.models.feature_cache import public_features
+from mpiunlearn.learning.models.features import Progress
 from mpiunlearn.learning.models.settings import ModelSettings
 from mpiunlearn.learning.network import Loss, Network
 from mpiunlearn.learning.samples import Samples
 from mpiunlearn.learning.settings import TrainSettings
-
-Progress = Callable[[int, int], None]
-"""Hears for how many samples of a set the features are done, and of how many."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +63,18 @@ class Task(ABC):
         """Those of one training round."""
         return islice(data.epoch(self.train.batch_size, rng), self.train.steps_for(len(data)))
 
-    def samples(self, arrays: Mapping[str, Any], network: Network, public: bool, progress: Progress) -> Samples:
-        """Encoded rows as `network` takes them: text as tokens and, under a frozen body, anything as features."""
+    def samples(
+        self,
+        arrays: Mapping[str, Any],
+        network: Network,
+        public: bool,
+        progress: Progress,
+        kept: KeptFeatures | None = None,
+    ) -> Samples:
+        """Encoded rows as `network` takes them: text as tokens and, under a frozen body, anything as features.
+
+        Features are taken from `kept` where it has them, and it holds just these rows' afterwards.
+        """
         if self.encoding.kind == "text":
             module: Any = self.body.module if self.body else network.module
             arrays = {"x": module.tokens(arrays["x"]).numpy(), "y": arrays["y"]}
@@ -74,7 +83,7 @@ class Task(ABC):
         raw = Samples.from_arrays(arrays, CPU)
         if public and len(raw):
             return Samples(public_features(self.body, raw, progress), raw.labels)
-        return Samples(features_of_each(raw, self.body.features, self.body.width, self.device, progress), raw.labels)
+        return (KeptFeatures() if kept is None else kept).of(raw, self.body, progress)
 
     def example(self, network: Network) -> Tensor:
         """A batch that `network` takes, made of nobody's data."""
@@ -126,18 +135,8 @@ class Task(ABC):
 
     def _recipe(self, model: ModelSettings) -> Recipe:
         bfloat16 = self.train.precision == "bfloat16"
-        return Recipe(model, self.shape, self.outputs, self.encoding.kind, self._seed(0), self.device, bfloat16)
+        kind, seed = self.encoding.kind, self._seed(0)
+        return Recipe(model, self.shape, self.outputs, kind, seed, self.device, bfloat16, self.flip)
 
     def _seed(self, draw: int) -> int:
         return int(generator(self.seed, EVERYONE, "initial weights", draw).integers(2**62))
-
-
-def features_of_each(
-    samples: Samples, features: Callable[[Tensor], Tensor], width: int, device: torch.device, progress: Progress
-) -> Tensor:
-    """A row for each sample. They go one at a time, so that no row's bits depend on another sample."""
-    rows = torch.empty(len(samples), width, device=device)
-    for index, sample in enumerate(sample for piece in samples.pieces() for sample in piece):
-        rows[index] = features(sample)
-        progress(index + 1, len(samples))
-    return rows
