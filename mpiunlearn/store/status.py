@@ -63,7 +63,8 @@ def _latest_of(path: Path) -> Callable[[object], Records]:
 
 
 def read_record(folder: RunFolder, client: int) -> ClientRecord | None:
-    files = map(_records_in, folder.clients.glob("*.json"))
+    # With one client a rank, the first file is the right one.
+    files = map(_records_in, [folder.rank_file(client), *folder.clients.glob("*.json")])
     return next((records[client] for records in files if client in records), None)
 
 
