@@ -11,7 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -21,6 +20,8 @@ import mpiunlearn
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.report.curves import client_curves, phase_curves
+from mpiunlearn.store import checkpoints
+from mpiunlearn.store.folder import RunFolder
 
 STUDIES = Path(__file__).parent / "studies"
 CIFAR = {"data.path": "$DATA/cifar10-subset.npz", "data.flip": True}
@@ -93,9 +94,10 @@ def dinu_synthetic(out):
     real = mpiunlearn.open_run(out / "dinu/runs/base/seed-0/_training")
     experiment = Experiment(load_config(real.config))
     parts = []
-    for client, path in enumerate(sorted(max(real.path.glob("checkpoints/tick-*")).glob("client-*.h5"))):
-        with h5py.File(path) as file:
-            x, y = (file[f"traces/synthetic/{name}"][:] for name in "xy")
+    folder = RunFolder(real.path)
+    for client in range(experiment.clients):
+        arrays = checkpoints.read(folder, checkpoints.ticks(folder)[-1], client).arrays
+        x, y = (arrays[f"traces/synthetic/{name}"] for name in "xy")
         rows = np.resize(np.arange(len(y)), len(experiment.shard(client)["y"]))
         parts.append((x[rows], y[rows], np.full(len(rows), client)))
     x, y, owners = map(np.concatenate, zip(*parts, strict=True))

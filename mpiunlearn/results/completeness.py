@@ -11,12 +11,8 @@ from mpiunlearn.store.records import Status
 from mpiunlearn.store.requests import on_record, purging
 
 
-def damage(folder: RunFolder) -> list[str]:
-    return [sentence for tick in checkpoints.ticks(folder) for sentence in checkpoints.damage_at(folder, tick)]
-
-
 def gaps(experiment: Experiment, folder: RunFolder, status: Status) -> Iterator[str]:
-    """Of a run that has ended, and whose checkpoints can be read."""
+    """A sentence for each thing that is lacking in a run that has ended, and whose checkpoints can be read."""
     for name in sorted({request.id for request in status.served} | _served_by_the_ledger(experiment, folder)):
         if not receipt_file(folder, name).exists():
             yield f"{receipt_file(folder, name)} is missing, though that request was served"

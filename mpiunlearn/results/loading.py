@@ -22,10 +22,9 @@ from mpiunlearn.learning.settings import TrainSettings
 from mpiunlearn.learning.tasks.classification import Classification
 from mpiunlearn.results.predictor import READING_KEYS, Predictor
 from mpiunlearn.results.unserved import all_served
-from mpiunlearn.store.checkpoints import clients_at
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.migrations.exports import upgraded_facts
-from mpiunlearn.store.stored import last_tick, stored_client, stored_encoding, stored_experiment
+from mpiunlearn.store.stored import client_or_average, last_tick, stored_encoding, stored_experiment
 
 
 def load_predictor(path: Path, client: int | str | None = None) -> Predictor:
@@ -44,14 +43,9 @@ def _from_run(folder: RunFolder, client: int | str | None) -> Predictor:
     experiment = stored_experiment(folder, initial_weights=False)
     if client is not None:
         client = client_number(experiment.names, experiment.clients, client, "--client")
-    if client is None and not experiment.algorithm.averages:
-        raise InputError(
-            f"under {experiment.config.unlearning.method} the clients' models have no average;"
-            " name a client with --client, or client="
-        )
     with all_served(folder, client) as doubts:
         tick = last_tick(folder)
-        state = stored_client(experiment, folder, tick, clients_at(folder, tick) if client is None else [client])
+        state = client_or_average(experiment, folder, tick, client)
         encoding = stored_encoding(experiment, folder, tick)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=4)

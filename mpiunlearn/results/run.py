@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mpiunlearn.common.errors import InputError
 from mpiunlearn.store import checkpoints, metrics
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.receipts import read_receipts
@@ -83,17 +82,11 @@ class Run:
 
     def model(self, client: int | None = None, tick: int | None = None) -> "nn.Module":
         """A client's model or the average one, in evaluation mode, from the last or a given checkpoint."""
-        from mpiunlearn.store.stored import last_tick, stored_client, stored_experiment
+        from mpiunlearn.store.stored import client_or_average, last_tick, stored_experiment
 
-        folder = self._folder
-        tick = last_tick(folder) if tick is None else tick
-        experiment = stored_experiment(folder, initial_weights=False)
-        if client is None and not experiment.algorithm.averages:
-            raise InputError(
-                f"under {experiment.config.unlearning.method} the clients' models have no average; name a client"
-            )
-        clients = checkpoints.clients_at(folder, tick) if client is None else [client]
-        return stored_client(experiment, folder, tick, clients).whole_model()
+        tick = last_tick(self._folder) if tick is None else tick
+        experiment = stored_experiment(self._folder, initial_weights=False)
+        return client_or_average(experiment, self._folder, tick, client).whole_model()
 
     def _table(self, name: str) -> pd.DataFrame:
         clients, rows = metrics.read_table(self._folder, name)

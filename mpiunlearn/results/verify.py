@@ -50,7 +50,7 @@ def verify(folder: RunFolder, with_data: bool = False) -> Iterator[Finding]:
 
 def _findings(folder: RunFolder, with_data: bool) -> Iterator[Finding]:
     experiment, receipts, status = stored_experiment(folder), read_receipts(folder), read_status(folder)
-    faults = completeness.damage(folder)
+    faults = [sentence for tick in checkpoints.ticks(folder) for sentence in checkpoints.damage_at(folder, tick)]
     if not faults and status.state != "running":
         faults += completeness.gaps(experiment, folder, status)
     yield from (Finding(False, f"FAILED: {fault}.") for fault in faults)

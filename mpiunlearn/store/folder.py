@@ -44,7 +44,7 @@ def publish(path: Path, content: bytes | memoryview, durable: bool = False) -> N
 
 
 def make_directory(path: Path) -> None:
-    """With its parents. New ones are for their owner alone, and outlast a power cut."""
+    """Make it with its parents. New ones are for their owner alone, and outlast a power cut."""
     if not path.exists():
         make_directory(path.parent)
         path.mkdir(PRIVATE_DIRECTORY, exist_ok=True)
@@ -66,7 +66,7 @@ def write_json(path: Path, document: Any, indent: int | None = None, durable: bo
 
 
 def despite_staleness(read: Callable[[], Result]) -> Result:
-    """On NFS, a file that another host replaces while it is being read goes stale."""
+    """Call `read`, and again if need be: on NFS, a file that another host replaces meanwhile goes stale."""
     for _ in range(3):
         try:
             return read()
@@ -171,7 +171,7 @@ class RunFolder:
         return self.clients / f"rank-{rank:04}.json"
 
     def stamp(self, **more: Any) -> dict[str, Any]:
-        """What every file says about itself."""
+        """The format, seed and package versions that every file records, and `more`."""
         manifest = self.manifest
         return {
             "format_version": FORMAT_VERSION,

@@ -116,7 +116,7 @@ def _if_writable() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _showing_life(folders: list[RunFolder]) -> Iterator[None]:
-    """Other hosts cannot see this process, only that it touches its tickets."""
+    """Touch this process's tickets now and then, which is all that other hosts can see of it."""
     tickets, done = [_ticket(folder) for folder in folders], threading.Event()
 
     def touch() -> None:

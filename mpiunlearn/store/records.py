@@ -212,6 +212,12 @@ class Status(Record, kw_only=True):
         return [request for request in self.requests if request.outcome == "served"]
 
     @property
+    def deaths(self) -> list[Key]:
+        """The crashes that the clients have taken up, and no event of the config caused."""
+        crashes = (request for request in self.requests if request.cause == EventType.CRASH)
+        return [request.key for request in crashes if not request.scripted and request.round is not None]
+
+    @property
     def not_begun(self) -> set[str]:
         """What `forget` has asked, and no client has taken up."""
         return {request.id for request in self.requests if request.round is None and request.cause != EventType.CRASH}

@@ -48,7 +48,7 @@ def find(folder: RunFolder, client: int, key: str) -> hdf5.Arrays | None:
 
 
 def write(folder: RunFolder, client: int, key: str, arrays: hdf5.Arrays, forgotten: list[int]) -> None:
-    """The runs that this one was branched from get an empty file, by which their other branches count it too."""
+    """Store a release. Each ancestor of this run gets an empty file, by which its other branches count it too."""
     name = f"{key}.{uuid.uuid4().hex}.h5"
     for run in reversed(list(_lineage(folder))):
         path = _place(run, client) / name

@@ -4,7 +4,7 @@
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -139,10 +139,11 @@ def _fill_from_records(folder: RunFolder, status: Status, records: Records) -> N
     for record in died:
         absent[record.client] = "crashed"
         del present[record.client]
-    at_start = {entry.id: entry for entry in _start(folder).clients} if len(records) < clients else {}
+    known: dict[int, Record] = dict(enumerate(_start(folder).clients)) if len(records) < clients else {}
+    known |= records
     for client in range(clients):
-        known = records.get(client) or at_start.get(client, Record())
-        status.clients.append(ClientStatus.like(known, id=client, state=absent.get(client, "active")))
+        state = absent.get(client, "active")
+        status.clients.append(ClientStatus.like(known.get(client, Record()), id=client, state=state))
     slowest = min(present.values(), key=lambda record: record.clock, default=furthest)
     status.round, status.tick, status.ticks = slowest.round, slowest.tick, furthest.ticks
     status.phase = "done" if finished else slowest.phase
@@ -192,14 +193,9 @@ def _reopen_unsaved(folder: RunFolder, status: Status) -> None:
 
 
 def _state(folder: RunFolder, records: Records, present: Records, expected: int) -> str:
-    working = {client: record for client, record in present.items() if record.state not in ENDED}
-    control, unfinished = Control(folder), bool(working) or len(present) < expected
-    if control.is_supervised():
-        # While the supervisor lives it starts again whoever has died, and without it ranks on other hosts end.
-        alive = (unfinished and control.owner()) or any(map(liveness.local_process, _one_a_process(working)))
-    else:
-        alive = any(liveness.is_alive(record, folder.rank_file(record.rank or 0)) for record in _one_a_process(working))
-    if alive:
+    """`present` are the records of the clients that have not gone, of which there should be `expected`."""
+    control = Control(folder)
+    if _is_at_work(folder, control, present, expected):
         return "running"
     if any(record.state == "stopped" for record in records.values()):
         return "stopped"
@@ -210,8 +206,13 @@ def _state(folder: RunFolder, records: Records, present: Records, expected: int)
     return "stopped" if control.stop_requested() else "failed"
 
 
-def _one_a_process(records: Records) -> Iterable[ClientRecord]:
-    return {(record.host, record.pid): record for record in records.values()}.values()
+def _is_at_work(folder: RunFolder, control: Control, present: Records, expected: int) -> bool:
+    processes = {(record.host, record.pid): record for record in present.values() if record.state not in ENDED}
+    if not control.is_supervised():
+        return any(liveness.is_alive(record, folder.rank_file(record.rank or 0)) for record in processes.values())
+    # While the supervisor lives it starts again whoever has died, and without it ranks on other hosts end.
+    unfinished = bool(processes) or len(present) < expected
+    return (unfinished and control.owner() is not None) or any(map(liveness.local_process, processes.values()))
 
 
 def _request(row: ClientRequest, records: Records, absent: dict[int, str], finished: bool) -> RequestStatus:

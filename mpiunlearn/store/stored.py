@@ -74,6 +74,13 @@ def last_tick(folder: RunFolder) -> int:
     return tick
 
 
+def client_or_average(experiment: Experiment, folder: RunFolder, tick: int, client: int | None) -> ClientState:
+    if client is None and not experiment.algorithm.averages:
+        why = f"under {experiment.config.unlearning.method} the clients' models have no average"
+        raise InputError(f"{why}; name a client with --client, or client=")
+    return stored_client(experiment, folder, tick, checkpoints.clients_at(folder, tick) if client is None else [client])
+
+
 def stored_client(
     experiment: Experiment, folder: RunFolder, tick: int, clients: list[int], device: torch.device = CPU
 ) -> ClientState:

@@ -69,9 +69,11 @@ def test_an_owner_shows_life_whatever_it_is_busy_with(tmp_path, monkeypatch):
 
 def test_status_waits_once_for_all_dead_clients_and_writes_nothing(run, monkeypatch):
     folder = RunFolder(run().path)
-    for path in folder.clients.glob("*.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"host": "elsewhere", "state": "running"}))
-        touch(path, 3600)
+    document = json.loads(folder.rank_file(0).read_text())
+    for rank, record in enumerate(document["clients"]):
+        record |= {"host": "elsewhere", "state": "running", "rank": rank, "pid": rank}
+        folder.rank_file(rank).write_text(json.dumps(document | {"clients": [record]}))
+        touch(folder.rank_file(rank), 3600)
     before = {path: path.stat().st_mtime_ns for path in [folder.path, *folder.path.rglob("*")]}
     pauses, sleep = [], time.sleep
     monkeypatch.setattr(liveness, "POLL", 0.125)

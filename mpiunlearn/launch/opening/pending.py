@@ -27,10 +27,8 @@ def record_deaths(folder: RunFolder) -> None:
     A leaver that is needed, and cannot come back, counts among them.
     """
     status = read_status(folder)
-    for request in status.requests:
-        if request.cause == EventType.CRASH and not request.scripted and request.round is not None:
-            assert request.client is not None
-            put_on_record(folder, Asked(cause=EventType.CRASH, client=request.client, serial=request.serial))
+    for cause, client, serial in status.deaths:
+        put_on_record(folder, Asked(cause=cause, client=client, serial=serial))
     waiting = {request.id for request in status.requests if request.outcome != "served"}
     leaves = [asked for asked in on_record(folder) if asked.cause == EventType.LEAVE and asked.name in waiting]
     if leaves:

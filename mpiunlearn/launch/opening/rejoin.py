@@ -39,8 +39,7 @@ def check_resumed_rejoins(experiment: Experiment, stored: Experiment, folder: Ru
     tick, status = resume_point(folder)[0], read_status(folder)
     memory = checkpoints.common_memory(folder, tick)
     # The launch will serve first those deaths that are newer than the checkpoint.
-    deaths = {r.key for r in status.requests if r.cause == EventType.CRASH and not r.scripted and r.round is not None}
-    deaths |= {asked.key for asked in on_record(folder) if asked.cause == EventType.CRASH}
+    deaths = {*status.deaths, *(asked.key for asked in on_record(folder) if asked.cause == EventType.CRASH)}
     deaths -= {notice.key for notice in memory.notices}
     notices = [*memory.notices, *(Notice(*key, memory.tick, memory.tick) for key in deaths)]
     timeline = experiment.script.timeline(notices, memory.idle)
