@@ -49,9 +49,12 @@ class ClientRows:
             raise self.changed()
 
     def changed(self) -> InputError:
+        rule = "a record may be deleted once `mpiunlearn forget` has been given its id"
+        if not self.experiment.federation.may_shrink:
+            rule = "all rows were dealt out together, so the run needs every one of them"
         return InputError(
             f"the data has changed since the run: client {self.experiment.name_of(self.id)} has other rows."
-            " Put them back; a record may be deleted once `mpiunlearn forget` has been given its id"
+            f" Put them back; {rule}"
         )
 
     def shard(self, client: int, encoding: Encoding) -> Arrays:

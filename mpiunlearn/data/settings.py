@@ -121,8 +121,23 @@ class DataSettings(Settings):
 
     @property
     def owned(self) -> bool:
-        """Whether the samples come with their owners, rather than being dealt out for a simulation."""
-        return bool(self.sites) or self.partition.kind == "given"
+        """Whether each row has its client whatever the other rows are, rather than being dealt out with them."""
+        return bool(self.sites) or self.partition.kind in ("given", "hashed")
+
+    @property
+    def lacks_partition(self) -> bool:
+        """Whether the config leaves it to what `path` holds how its rows go to the clients."""
+        return bool(self.path) and not self.partition.model_fields_set
+
+    @property
+    def limits_of_the_deal(self) -> list[str]:
+        """Why a single record cannot be erased exactly, if it had a say in where the others went."""
+        if self.owned:
+            return []
+        return [
+            f"data.partition.kind is {self.partition.kind}, so each record had a say in which client got the others,"
+            " and no restart deals them again; a new run with data.partition.kind=hashed would mend it"
+        ]
 
     @property
     def site_names(self) -> list[str]:

@@ -34,11 +34,13 @@ def with_defaults(config: Section) -> Section:
 
 
 def _graph_for_sites(sites: Any, graph: Section) -> Section:
-    """The `graph` section with one client for each site, and a degree that this many clients can have."""
     count = len(set(map(str, sites))) if isinstance(sites, dict) else graph.get("clients")
-    if not sites or type(count) is not int or count < 2:
-        return graph
-    if graph.get("path") or graph.get("clients") not in (None, count):
+    return graph_of(count, graph) if sites and type(count) is int else graph
+
+
+def graph_of(count: int, graph: Section) -> Section:
+    """The `graph` section with this many clients and a degree that they can have, unless it says otherwise."""
+    if count < 2 or graph.get("path") or graph.get("clients") not in (None, count):
         return graph
     degree = GraphSettings().degree
     degree += count * degree % 2  # in a regular graph, one of the two must be even

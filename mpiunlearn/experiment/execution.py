@@ -3,7 +3,7 @@
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
-from mpiunlearn.experiment.graphs import count_clients
+from mpiunlearn.experiment.owners import clients_of
 
 GROUP_SIZE = 16
 LARGEST_BATCH = 32
@@ -15,7 +15,7 @@ def with_group_size(config: Config) -> Config:
     train = config.train
     if train.together or train.batch_size > LARGEST_BATCH or train.by_class:
         return config
-    clients = count_clients(config.graph, config.data.site_names)
+    clients = clients_of(config)
     ranks = 1 if config.transport == "memory" else config.ranks or clients
     if config.participation * clients / ranks < 2 * GROUP_SIZE:
         return config

@@ -25,6 +25,7 @@ from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.coverage import Coverage
 from mpiunlearn.experiment.events import EventSettings, check_scripted_ids, script_events
 from mpiunlearn.experiment.graphs import build_graph
+from mpiunlearn.experiment.owners import with_partition
 from mpiunlearn.learning.algorithms.dpsgd import DPSGD
 from mpiunlearn.learning.algorithms.fedavg import FedAvg
 from mpiunlearn.learning.executors.plain import Executor
@@ -55,6 +56,7 @@ class Experiment:
         description: Description | None = None,
         surveys: Sequence[Survey] | None = None,
     ) -> None:
+        config = config if description else with_partition(config)
         self.config, self._description, self._surveys = config, description, surveys
         self.is_new = description is None
         """Whether it starts from nothing, rather than from a stored run."""
@@ -88,6 +90,7 @@ class Experiment:
         demands = demands_of(config.model)
         federation = Federation(config.data, config.backdoor, self.clients, config.seed, None, demands, surveys)
         if sought := self._scripted_ids():
+            federation.source.refuse_public(sought, "events")
             found = [each.found for each in surveys] or [federation.own(c).holds(sought) for c in range(self.clients)]
             check_scripted_ids(config.events, self.script.events, federation.description, found)
         self._description = federation.description
@@ -293,6 +296,8 @@ class Experiment:
         """Whose these records are, from what each client `holds` of them. Unknown and ambiguous ids are refused."""
         if not self.description.has_ids:
             raise InputError(f"{key}: this run's data has no record ids, which data.id would have named")
+        ids = list(ids)
+        self.federation.source.refuse_public(ids, key)
         owners = owners_of(ids, {self.name_of(client): names for client, names in held.items()}, key)
         return [client for client in held if self.name_of(client) in owners]
 

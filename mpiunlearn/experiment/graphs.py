@@ -22,7 +22,7 @@ class GraphSettings(Settings):
     kind: Literal["regular", "ring", "complete", "star", "small-world", "line"] = "regular"
     """The shape of the graph; a star's hub is client 0."""
     clients: int | None = Field(default=None, ge=2, le=MOST_CLIENTS)
-    """How many clients there are; by default 16, or as many as there are sites or nodes in the graph's file."""
+    """How many clients there are; by default 16, or as many as there are sites, owners or nodes in `path`."""
     degree: PositiveInt = 3
     """Each client's neighbours in a `regular` graph; rounded up to an even number for `small-world`."""
     rewire: float = Field(default=0.2, ge=0, le=1)

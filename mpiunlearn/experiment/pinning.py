@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from mpiunlearn.common.settings import Settings
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.execution import with_group_size
+from mpiunlearn.experiment.owners import with_partition
 from mpiunlearn.learning.models.hub import locate
 
 Section = TypeVar("Section", bound=Settings)
@@ -16,6 +17,7 @@ def pinned(config: Config, earlier: Mapping[str, Any] | None) -> Config:
 
     A schedule keeps its length when `rounds` grows, or the rounds already trained would have had other rates.
     """
+    config = _with_the_same_shards(config, earlier) if earlier else with_partition(config)
     train, model, traces = config.train, config.model, config.traces
     if earlier:
         if earlier["train"]["schedule"] == train.schedule:
@@ -33,6 +35,18 @@ def pinned(config: Config, earlier: Mapping[str, Any] | None) -> Config:
     if model.pretrained:
         model = model.model_copy(update={"revision": locate(model)[1]})
     return config.model_copy(update={"train": train, "model": model, "traces": traces})
+
+
+def _with_the_same_shards(config: Config, earlier: Mapping[str, Any]) -> Config:
+    """The file no longer decides the partition and the graph, since an owner may have taken its rows out."""
+    data, graph = config.data, config.graph
+    if not data.lacks_partition:
+        return config
+    partition = _unless_set(data.partition, "kind", earlier["data"]["partition"])
+    if partition.kind == "given":
+        graph = _unless_set(graph, "degree", earlier["graph"])
+        graph = graph.model_copy(update={"clients": graph.clients or earlier["graph"]["clients"]})
+    return config.model_copy(update={"data": data.model_copy(update={"partition": partition}), "graph": graph})
 
 
 def _unless_set(section: Section, key: str, earlier: Mapping[str, Any]) -> Section:

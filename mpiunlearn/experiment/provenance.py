@@ -1,6 +1,6 @@
-"""Whose data is in the weights that a run starts from.
+"""Whose data is in what a run starts from.
 
-An exact method starts again from the initial weights, so it cannot take out what those have learnt.
+An exact method starts again from the initial weights and the same shards, so it cannot take out what went into those.
 """
 
 import os
@@ -79,11 +79,14 @@ def _source_of(experiment: Experiment, client: int) -> DataSource:
 
 
 def limits_of_exactness(experiment: Experiment, requests: Iterable[Request]) -> tuple[list[str], list[str]]:
-    """Why the initial weights keep these requests from being exact, and what must be assumed of them otherwise."""
+    """Why the deal or the initial weights keep these requests from being exact, and what must be assumed otherwise."""
+    requests = list(requests)
     origin, owners = initial_origin(experiment), {request.client for request in requests}
     clients = range(experiment.clients) if ALL_CLIENTS in owners else sorted(owners)
     shared = _shared_with(experiment, clients)
     reasons, assumptions = [], []
+    if any(experiment.event_of(request.serial).ids for request in requests if not request.departs):
+        reasons += experiment.config.data.limits_of_the_deal
     if shared:
         reasons.append(
             f"the run started from an export that was trained on {_listed(shared)}, and no restart takes that out;"

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from mpiunlearn.experiment.config import Config
-from mpiunlearn.experiment.graphs import count_clients
+from mpiunlearn.experiment.owners import clients_of
 
 MOST_RANKS_PER_CORE = 24
 MEMORY_PER_RANK = 150e6
@@ -22,7 +22,7 @@ def sized(config: Config, hosts: int = 1) -> Config:
     most = min(MOST_RANKS_PER_CORE * cores, psutil.virtual_memory().total / MEMORY_PER_RANK)
     if gpus:
         most = min(most, gpus * torch.cuda.get_device_properties(0).total_memory / GPU_MEMORY_PER_RANK)
-    clients = count_clients(config.graph, config.data.site_names)
+    clients = clients_of(config)
     if clients <= most * hosts:
         return config
     return config.model_copy(update={"ranks": min(clients, (gpus or cores) * hosts)})

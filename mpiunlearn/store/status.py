@@ -94,9 +94,12 @@ def _note_purges(folder: RunFolder, served: list[RequestStatus], purged_before: 
     proof = next((request.id for request in served if request.exact and request.ticks[1] >= purged_before), None)
     # A later restart goes back to the initial weights, which may hold an earlier request's data.
     from_an_export = bool(folder.manifest.origin.get("trained_on"))
+    # Nor does it deal the rows out again, in which a record has had a say.
+    data = folder.manifest.config["data"]
+    dealt = not data["sites"] and data["partition"]["kind"] in ("iid", "dirichlet")
     for request in served:
         request.purged = request.ticks[1] <= purged_before
-        if request.ticks[1] < purged_before and (request.exact or not from_an_export):
+        if request.ticks[1] < purged_before and (request.exact or not (from_an_export or (dealt and request.records))):
             request.covered_by = proof
 
 

@@ -75,7 +75,8 @@ def test_the_names_of_medmnist(tmp_path, digits, base):
     named = {f"{split}_images": digits[f"x_{split}"] for split in ("train", "test")}
     named |= {f"{split}_labels": digits[f"y_{split}"][:, None] for split in ("train", "test")}
     np.savez(tmp_path / "med.npz", **named, val_images=digits["x_test"], val_labels=digits["y_test"][:, None])
-    med, plain = (experiment_on({"path": path}, graph=PAIR) for path in (tmp_path / "med.npz", base["data"]["path"]))
+    paths = tmp_path / "med.npz", base["data"]["path"]
+    med, plain = (experiment_on({"path": path, "partition": {"kind": "iid"}}, graph=PAIR) for path in paths)
     assert med.description.digests == plain.description.digests
     assert "val_images, val_labels" in check_data(med)[0]
 

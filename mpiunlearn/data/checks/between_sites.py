@@ -45,8 +45,12 @@ def screen_pool(settings: DataSettings, data: Dataset, owners: Mapping[str, Data
         elif owners and sets_scaling:
             refuse_overlap(data.without_test(), replace(data, train=data.train.emptied()), "its own test split")
     if isinstance(data.train.x, Table):
-        sites = owners or {"data.path": whole}
-        _compare(settings, {name: first_survey(settings, own) for name, own in sites.items()}, public)
+        sites = {name: first_survey(settings, own) for name, own in (owners or {"data.path": whole}).items()}
+        # Shards that were drawn by lot differ only by chance.
+        by_lot = settings.partition.kind == "hashed"
+        _compare(settings, {"data.path": first_survey(settings, whole)} if by_lot else sites, public)
+        if by_lot:
+            _refuse_guessed_people(settings, sites | _test_survey(settings, public))
 
 
 def _screened_public(settings: DataSettings) -> Dataset | None:
@@ -72,9 +76,14 @@ def _refuse_unclear_labels(sites: Mapping[str, Survey | Dataset], public: Datase
         )
 
 
-def _compare(settings: DataSettings, sources: dict[str, Survey], public: Dataset | None) -> None:
+def _test_survey(settings: DataSettings, public: Dataset | None) -> dict[str, Survey]:
     if public and isinstance(public.test.x, Table):
-        sources[TEST] = first_survey(settings, replace(public, train=public.test).without_test())
+        return {TEST: first_survey(settings, replace(public, train=public.test).without_test())}
+    return {}
+
+
+def _compare(settings: DataSettings, sources: dict[str, Survey], public: Dataset | None) -> None:
+    sources = sources | _test_survey(settings, public)
     if not settings.classes:
         _compare_classes(settings, sources, public)
     columns = sorted({name for each in sources.values() for name in each.columns})

@@ -135,19 +135,28 @@ def refuse_overlap(data: Dataset, public: Dataset, where: str) -> None:
     if not parts or _layout(parts[0].x) != _layout(test.x):
         return
     mend = "which no request could erase from there; take them out of one of the two"
-    for key, field in (("data.id", "ids"), ("data.group", "groups")):
-        columns = [getattr(rows, field) for rows in parts if getattr(rows, field) is not None]
-        own, other = np.concatenate(columns) if columns else None, getattr(test, field)
-        shared = _in_both(own, other)
-        # Files that each number their rows mean different records by one id, unless the rows agree as well.
-        if shared and (not (_are_row_numbers(own) or _are_row_numbers(other)) or _agree(data, public)):
-            raise InputError(f"it shares records with {where} ({shared[0]!r} under {key}, for one), {mend}")
+    ids = _joined([rows.ids for rows in parts])
+    shared = _in_both(ids, test.ids)
+    # Files that each number their rows mean different records by one id, unless the rows agree as well.
+    if shared and (not (_are_row_numbers(ids) or _are_row_numbers(test.ids)) or _agree(data, public)):
+        raise InputError(f"it shares records with {where} ({shared[0]!r} under data.id, for one), {mend}")
+    # Two visits of one person differ, so nothing can show that a group's number means somebody else.
+    if shared := _in_both(_joined([rows.groups for rows in parts]), test.groups):
+        raise InputError(
+            f"it shares records with {where} ({shared[0]!r} under data.group, for one), {mend}."
+            " If those are other people, renumber them in the test set, or leave that column out of it"
+        )
     if copies := _copies(data, public):
         raise InputError(f"it shares records with {where} ({copies} with the same inputs and label), {mend}")
 
 
 def _layout(x: Any) -> tuple[type, tuple[int, ...]]:
     return type(x), x.shape[1:] if isinstance(x, np.ndarray) else ()
+
+
+def _joined(columns: list[np.ndarray | None]) -> np.ndarray | None:
+    filled = [column for column in columns if column is not None]
+    return np.concatenate(filled) if filled else None
 
 
 def _in_both(one: np.ndarray | None, other: np.ndarray | None) -> list[str]:

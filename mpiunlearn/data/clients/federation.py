@@ -59,6 +59,11 @@ class Federation:
         name = None if named is None else self.description.class_named(named, "backdoor.target")
         return classes.index(name) if name in classes else len(classes) - 1
 
+    @property
+    def may_shrink(self) -> bool:
+        """Whether rows can be deleted without moving others to another client."""
+        return self.settings.owned and not self.description.entangled
+
     def own(self, client: int) -> Dataset:
         """A client's raw rows, with their true labels. Owners may have deleted some; nothing else may change.
 
@@ -66,8 +71,7 @@ class Federation:
         """
         own, start = self.source.of(client), np.array(self.description.class_counts[client])
         now = np.bincount(own.train.y, minlength=len(start))[: len(start)]
-        may_shrink = self.settings.owned and not self.description.entangled
-        if self.description.knows(client) and ((now > start) if may_shrink else (now != start)).any():
+        if self.description.knows(client) and ((now > start) if self.may_shrink else (now != start)).any():
             raise InputError(f"the data has changed since the run: client {client} no longer gets the same samples")
         return own
 

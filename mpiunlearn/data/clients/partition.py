@@ -11,8 +11,10 @@ from mpiunlearn.data.names import ClientName, client_number
 
 
 class PartitionSettings(Settings):
-    kind: Literal["iid", "dirichlet", "given"] = "dirichlet"
-    """Deal samples out evenly (`iid`), with skewed classes (`dirichlet`), or to the owners that the data names."""
+    kind: Literal["iid", "dirichlet", "given", "hashed"] = "dirichlet"
+    """Deal samples out evenly (`iid`), with skewed classes (`dirichlet`), to the owners that the data names
+    (`given`), or each by its own id or group (`hashed`). With no `partition` at all, it is `given` if `data.path`
+    names owners, and else `hashed` if there is a `data.id` or `data.group`."""
     alpha: PositiveFloat = 0.1
     """The skew of `dirichlet`: smaller is less even, and clients that end up without samples only relay."""
     typical: ClientName | None = None
@@ -30,7 +32,7 @@ def partition(
     settings: PartitionSettings, labels: np.ndarray, owners: np.ndarray | None, clients: int, rng: np.random.Generator
 ) -> np.ndarray:
     """The client of each sample."""
-    if settings.kind == "given":
+    if settings.kind in ("given", "hashed"):
         return _given(owners, clients)
     if settings.kind == "iid":
         return rng.permutation(len(labels)) % clients

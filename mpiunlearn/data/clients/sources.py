@@ -12,6 +12,7 @@ from mpiunlearn.data.checks.between_sites import screen_pool, screen_sites
 from mpiunlearn.data.clients.partition import partition
 from mpiunlearn.data.files.columns import Holds, Table
 from mpiunlearn.data.files.dataset import Dataset, Rows
+from mpiunlearn.data.files.ids import RecordId
 from mpiunlearn.data.files.images import ImageFiles
 from mpiunlearn.data.files.reading import about, load_dataset, load_public, load_site
 from mpiunlearn.data.names import client_names, in_order, listed, misleading_name
@@ -68,6 +69,9 @@ class Sites:
     def reference(self) -> Rows | None:
         return self._public.test[self._order[: self.settings.reference]] if self.settings.test else None
 
+    def refuse_public(self, ids: Sequence[RecordId], key: str) -> None:
+        """Nothing to refuse: each of a site's rows is its own."""
+
     def test_digest(self) -> str:
         return self._public.test.digest(self._public.classes)
 
@@ -98,6 +102,9 @@ class Pool:
             data = load_dataset(settings, known.classes, known.codes[0] if known.codes else (), known.split_seeds)
         else:
             data = load_dataset(settings)
+        self._hides_owners = data.train.owners is not None and settings.partition.kind != "given"
+        if settings.partition.kind == "hashed":
+            data = _with_hashed_owners(data, clients, seed)
         self.settings, self.clients, self.dataset = settings, clients, data
         self.names = self._owner_names(known) if settings.owned else []
         order = generator(seed, EVERYONE, "training subset").permutation(len(data.train))
@@ -152,6 +159,16 @@ class Pool:
     def reference(self) -> Rows | None:
         return self.dataset.train[self._reference]
 
+    def refuse_public(self, ids: Sequence[RecordId], key: str) -> None:
+        """Raise InputError for ids in a test split that belongs to no client."""
+        data = self.dataset
+        if self._test_owners is None and (found := replace(data, train=data.train.emptied()).holds(ids)):
+            mend = "data.partition.kind=hashed" if data.test_is_held_out else "that record left out"
+            raise InputError(
+                f"{key}: {listed(found)} is in the test split, which all clients share and which may set the scaling,"
+                f" so no request can erase it; start a new run with {mend}"
+            )
+
     def test_digest(self) -> str:
         return self.dataset.test.anonymous().digest(self.dataset.classes)
 
@@ -200,8 +217,19 @@ class Pool:
     def _notes(self) -> Iterator[str]:
         if self.dataset.unused:
             yield f"not used from {self.settings.path}: {listed(self.dataset.unused)}"
-        if self.dataset.train.owners is not None and not self.settings.owned:
+        if self._hides_owners:
             yield "the data names its owners, but is dealt out anew; data.partition.kind=given keeps them"
+
+
+def _with_hashed_owners(data: Dataset, clients: int, seed: int) -> Dataset:
+    """A copy in which each row's owner follows from its group or id alone. A file's own test split stays public."""
+    if not data.has_ids:
+        raise InputError("data.partition.kind: hashed needs data.id or data.group, in a table or a .npz file")
+
+    def dealt(rows: Rows) -> Rows:
+        return replace(rows, owners=(rows.draws(data.classes, f"partition {seed}") * clients).astype(np.int64))
+
+    return replace(data, train=dealt(data.train), test=dealt(data.test) if data.test_is_held_out else data.test)
 
 
 def _derivation(

@@ -68,6 +68,7 @@ def load_dataset(
     else:
         data = _read(settings, "data.path", settings.path, codes)
     public = load_public(settings)
+    is_new = not classes
     if not classes:
         classes = data.classes if data.lists_classes else in_order(data.classes + (public.classes if public else []))
     data = data.under_classes(classes)
@@ -76,10 +77,19 @@ def load_dataset(
             test = public.relabelled(data.classes, "the data's classes").test
         data = replace(data, test=test, test_is_held_out=False)
     data = _with_test_split(data, settings, split_seeds or {})
-    if len(data.classes) < 2 or not len(data.test):
+    # Later on, the last held-out row may have been erased and deleted.
+    if is_new and (len(data.classes) < 2 or not len(data.test)):
         where = settings.path or settings.name
         raise InputError(f"data.path: {where} needs two classes or more, and samples enough for a test split")
     return data
+
+
+def count_owners(settings: DataSettings) -> int:
+    """How many owners `data.path` names without being asked: a table does so only under `partition.column`."""
+    if settings.path is None or is_table(settings.path):
+        return 0
+    owners = _read(settings, "data.path", settings.path).train.owners
+    return 0 if owners is None else len(np.unique(owners))
 
 
 def _with_test_split(data: Dataset, settings: DataSettings, seeds: Mapping[str, int]) -> Dataset:

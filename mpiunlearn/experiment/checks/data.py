@@ -25,6 +25,7 @@ def check_data(experiment: Experiment) -> list[str]:
         *_unused_keys(config.data, data),
         *_doubtful_kind(config.data, data),
         *_raw_samples(experiment),
+        *(f"no request by ids can be exact: {why}" for why in config.data.limits_of_the_deal if data.has_ids),
     ]
     if not _knows_all(experiment):
         return warnings
