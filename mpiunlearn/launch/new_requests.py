@@ -1,7 +1,6 @@
 """Turn what `forget` asks of a run, live or not, into requests on record."""
 
 import secrets
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -118,6 +117,7 @@ def _of_rows(
     signed: Callable[..., Asked],
 ) -> list[Asked]:
     """The requests for records or classes: first those that an earlier command left open, then new ones."""
+    from mpiunlearn.launch.record_search import RecordSearch
     from mpiunlearn.store.stored import stored_experiment
 
     staying = _staying(folder, status)
@@ -126,15 +126,16 @@ def _of_rows(
         raise InputError(f"--client: all data of {status.clients[client].name or client} is to be forgotten already")
     experiment = stored_experiment(folder)
     _refuse_the_scope(experiment, "sample" if ids else "class")
-    concerned = staying if client is None else [client]
-    reached = experiment.within_reach(concerned)
+    reached = experiment.within_reach(staying if client is None else [client])
     _refuse_changed_rows(experiment, folder, reached)
     waiting = {request.id for request in status.requests if _is_open(folder, request)}
     if ids:
-        unasked, earlier = _records(experiment, folder, ids, client, concerned, reached)
-        unasked, kept = _with_twins(experiment, reached, unasked, _forgets(status), twins)
-        signed = partial(signed, twins_kept=kept)
-        what = {owner: {"ids": held} for owner, held in unasked.items()}
+        search = RecordSearch(experiment, folder, staying, client)
+        unasked, earlier = search.records(ids, waiting)
+        unasked, kept = search.with_twins(unasked, _forgets(status), twins)
+        _refuse_changed_rows(experiment, folder, [owner for owner in unasked if owner not in reached])
+        reached, signed = search.searched, partial(signed, twins_kept=kept, unsearched=search.unsearched)
+        what = {owner: {"ids": search.to_store(owner, held)} for owner, held in unasked.items()}
         again = [asked for asked in earlier if asked.name in waiting]
         if not what and not again:
             raise InputError(f"--ids: these records have been forgotten already; see {folder.path / 'receipts'}")
@@ -192,33 +193,6 @@ def _new_requests(
     return requests
 
 
-def _with_twins(
-    experiment: "Experiment", clients: list[int], ids: dict[int, list[str]], so_far: list[Request], choice: str | None
-) -> tuple[dict[int, list[str]], int]:
-    """By owner, the ids to erase; and how many twins stay. A twin has a record's values, under another id."""
-    from mpiunlearn.data.files.ids import AS_ID
-
-    data = experiment.config.data
-    while twins := experiment.twins(clients, ids, so_far):
-        if choice == "keep":
-            return ids, sum(map(len, twins.values()))
-        if choice is None:
-            names = "; ".join(f"{', '.join(found)} of {experiment.name_of(owner)}" for owner, found in twins.items())
-            raise InputError(
-                f"--ids: the same values stand under other ids, and would still be learnt from: {names}."
-                " Add --twins erase to forget them too, or --twins keep if they are other people's records"
-            )
-        # Where records and groups both have names, a number could be either.
-        found = {
-            owner: [AS_ID + name if data.id and data.group and name.isdecimal() else name for name in names]
-            for owner, names in twins.items()
-        }
-        # Those who hold only twins come first: after a kill, the same command would not find them again.
-        owners = sorted(found.keys() | ids.keys(), key=lambda owner: (owner in ids, owner))
-        ids = {owner: [*ids.get(owner, ()), *found.get(owner, ())] for owner in owners}
-    return ids, 0
-
-
 def _tell_what_stays_of_groups(
     experiment: "Experiment", owner: int, ids: Sequence[int | str], requests: list[Request]
 ) -> None:
@@ -257,32 +231,3 @@ def _refuse_the_scope(experiment: "Experiment", scope: str) -> None:
             f"this run's method, {experiment.config.unlearning.method}, cannot serve a {scope}-level request."
             f" Branch with --from, a forget event and one of {', '.join(able_to_forget(scope))}"
         )
-
-
-def _records(
-    experiment: "Experiment",
-    folder: RunFolder,
-    file: Path,
-    client: int | None,
-    concerned: list[int],
-    reached: list[int],
-) -> tuple[dict[int, list[str]], list[Asked]]:
-    """By owner, the file's ids that no request has named; and the requests that name the others."""
-    from mpiunlearn.data.files.ids import read_ids
-
-    ids = read_ids(file, experiment.config.data.id, experiment.config.data.group)
-    named, earlier = defaultdict[int, set[str]](set), []
-    for asked in on_record(folder):
-        if client in (None, asked.client) and (common := set(ids).intersection(asked.ids)):
-            named[asked.client] |= common
-            earlier.append(asked)
-    held = {each: experiment.holds(each, ids) if experiment.description.has_ids else [] for each in reached}
-    try:
-        # The rows of an earlier request may be gone, but their ids must not be taken for another client's.
-        experiment.owners_of(ids, {each: {*held.get(each, ()), *named[each]} for each in sorted({*held, *named})})
-    except InputError as error:
-        unseen = [experiment.name_of(each) for each in concerned if each not in reached]
-        hint = f". The files of {listed(unseen)} are not on this host; ask where they are, with --client"
-        raise InputError(f"{error}{hint if unseen else ''}") from error
-    unasked = {owner: [name for name in names if name not in named[owner]] for owner, names in held.items()}
-    return {owner: names for owner, names in unasked.items() if names}, earlier

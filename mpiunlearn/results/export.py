@@ -17,6 +17,7 @@ from mpiunlearn.experiment.exports import FACTS_FILE, export_facts
 from mpiunlearn.experiment.provenance import origin_after_training
 from mpiunlearn.learning.models.pretrained import POOLED, Pretrained
 from mpiunlearn.learning.models.trainable import merge_adapters
+from mpiunlearn.results.left_out import left_out, left_out_warnings
 from mpiunlearn.results.predictor import READING_KEYS
 from mpiunlearn.results.run import Run
 from mpiunlearn.results.targets import checked_target, drafting, inputs_of, write_file
@@ -29,11 +30,12 @@ from mpiunlearn.store.stored import last_tick, stored_encoding, stored_experimen
 def export_model(folder: RunFolder, client: int | None, target: Path) -> list[str]:
     """Write the model, and return warnings. A pretrained one becomes a folder, unless `target` is a .safetensors."""
     with all_served(folder, client) as warnings:
-        _export(folder, client, target)
-    return warnings
+        facts = _export(folder, client, target)
+    return warnings + left_out_warnings(facts["left_out"])
 
 
-def _export(folder: RunFolder, client: int | None, target: Path) -> None:
+def _export(folder: RunFolder, client: int | None, target: Path) -> dict[str, Any]:
+    """Write the model, and return its metadata."""
     experiment = stored_experiment(folder)
     model = experiment.config.model
     as_folder = bool(model.pretrained) and target.suffix != ".safetensors"
@@ -50,6 +52,7 @@ def _export(folder: RunFolder, client: int | None, target: Path) -> None:
         _write_folder(module, facts, target)
     else:
         _write_file(module, facts, target)
+    return facts
 
 
 def _facts(experiment: Experiment, folder: RunFolder, tick: int) -> dict[str, Any]:
@@ -64,6 +67,7 @@ def _facts(experiment: Experiment, folder: RunFolder, tick: int) -> dict[str, An
         "model": config.plain()["model"],
         "seed": config.seed,
         "origin": msgspec.to_builtins(origin_after_training(experiment, _clients_in_the_model(folder))),
+        "left_out": left_out(folder, tick),
         "encoding": encoding.plain(),
         "reading": config.data.model_dump(mode="json", include=READING_KEYS),
         "mean": encoding.mean,

@@ -20,6 +20,7 @@ from mpiunlearn.learning.models.pretrained import load_pretrained
 from mpiunlearn.learning.models.settings import ModelSettings
 from mpiunlearn.learning.settings import TrainSettings
 from mpiunlearn.learning.tasks.classification import Classification
+from mpiunlearn.results.left_out import left_out, left_out_warnings
 from mpiunlearn.results.predictor import READING_KEYS, Predictor
 from mpiunlearn.results.unserved import all_served
 from mpiunlearn.store.folder import RunFolder
@@ -36,6 +37,8 @@ def load_predictor(path: Path, client: int | str | None = None) -> Predictor:
         raise InputError(f"{path} {cause}")
     if client is not None:
         raise InputError(f"--client: {path} is an export, which holds one model; name a client only with a run")
+    for doubt in left_out_warnings(facts.get("left_out", [])):
+        warnings.warn(doubt, stacklevel=3)
     return _from_export(path, upgraded_facts(facts, path))
 
 
@@ -45,6 +48,7 @@ def _from_run(folder: RunFolder, client: int | str | None) -> Predictor:
         client = client_number(experiment.names, experiment.clients, client, "--client")
     with all_served(folder, client) as doubts:
         tick = last_tick(folder)
+        doubts += left_out_warnings(left_out(folder, tick))
         state = client_or_average(experiment, folder, tick, client)
         encoding = stored_encoding(experiment, folder, tick)
     for doubt in doubts:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from mpiunlearn.data.files.image_ids import file_name
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder, publish
@@ -51,11 +52,18 @@ def _about_the_request(folder: RunFolder, status: Status, receipt: Receipt) -> d
     holders = defaultdict(list)
     for client, model in sorted(receipt.models.items()):
         holders[model].append(names[client])
+    asked = next((asked for asked in on_record(folder) if asked.name == receipt.id), None)
+    ids = list(map(str, receipt.ids or ()))
+    # An event may name an image by its whole path, whose folder is its class.
+    shown = list(map(file_name, ids)) if manifest.ids_are_paths else ids
     return {
         "run": folder.path.name,
         "parent": manifest.parent,
         "config": manifest.config,
-        "asked": next((asked for asked in on_record(folder) if asked.name == receipt.id), None),
+        "asked": asked,
+        "ids": shown,
+        "folders_remain": shown != ids,
+        "unsearched": [names[client] for client in asked.unsearched] if asked else [],
         "scripted": _is_scripted(folder, receipt),
         "owner": "every client" if receipt.client is None else names[receipt.client],
         "returned": receipt.cause.departs and receipt.client in {client.id for client in status.active},

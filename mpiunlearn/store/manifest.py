@@ -60,6 +60,12 @@ class Manifest(Record, kw_only=True):
         return self.config["privacy"]
 
     @property
+    def ids_are_paths(self) -> bool:
+        """Whether its records are the files in sites' folders of images, whose paths name their classes."""
+        data = self.config["data"]
+        return self.data["kind"] == "images" and not data.get("id") and not data.get("group")
+
+    @property
     def timeout(self) -> float:
         return self.config["failures"]["timeout"]
 

@@ -56,6 +56,8 @@ class Asked(Record, kw_only=True):
     """Goes into the digest of its ids, so that a receipt alone confirms none."""
     twins_kept: int = 0
     """How many records with the same values, under other ids, were to stay."""
+    unsearched: list[int] = []
+    """The clients that could hold such records too, since their files were out of reach."""
 
     @property
     def ids(self) -> list[str]:

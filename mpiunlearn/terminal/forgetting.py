@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from mpiunlearn.common.console import say
 from mpiunlearn.common.errors import Exit, InputError, RunError
+from mpiunlearn.data.names import listed
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Request
 from mpiunlearn.store.control import Control
@@ -22,6 +23,7 @@ def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -
     leavers = {asked.client for asked in requests if asked.cause == EventType.LEAVE}
     if leavers & scripted_for(folder, status, EventType.REJOIN):
         say("warning: an event of the run's config has this client rejoin; it is then learnt from anew", error=True)
+    _warn_of_unsearched_sites(status, requests)
     _warn_of_spent_budgets(folder, status, requests)
     if is_live(folder, status):
         return _leave_to_the_run(status, names)
@@ -43,6 +45,13 @@ def follow_up(folder: RunFolder, requests: Sequence[Asked], hosts: str | None) -
     if len(served) == len(names):
         return Exit.FINISHED
     return Exit.STOPPED if status.state == "stopped" else Exit.DEGRADED
+
+
+def _warn_of_unsearched_sites(status: Status, requests: Sequence[Asked]) -> None:
+    clients = sorted({client for asked in requests for client in asked.unsearched})
+    if clients:
+        names = listed(status.clients[client].name or f"client {client}" for client in clients)
+        say(f"warning: {names} could not be searched for twins of these records; the certificate says so", error=True)
 
 
 def _warn_of_spent_budgets(folder: RunFolder, status: Status, requests: Sequence[Asked]) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 from mpiunlearn.common.errors import InputError
 from mpiunlearn.common.seeds import EVERYONE, generator
 from mpiunlearn.data.files.ids import AS_GROUP, AS_ID, RecordId, matching
+from mpiunlearn.data.files.image_ids import ImageIds
+from mpiunlearn.data.files.images import ImageFiles
 from mpiunlearn.data.names import WHOLE, class_index, listed
 
 TEST_SHARE = 0.2
@@ -46,6 +48,10 @@ class Rows:
     def named(self, asked: Sequence[RecordId]) -> np.ndarray:
         """A mask of the rows that these ids or groups name."""
         named = np.zeros(len(self), dtype=bool)
+        if isinstance(self.x, ImageFiles) and self.ids is not None:
+            images = ImageIds(self.ids, self.x)
+            named[[row for name in asked for row in images.rows(name)]] = True
+            return named
         for column in self.names() if asked else ():
             found = set(matching(asked, column))
             named |= np.array([name in found for name in column], dtype=bool)
@@ -109,9 +115,19 @@ class Dataset:
         """Whether a request can name its records, by id or by group."""
         return self.train.ids is not None or self.train.groups is not None
 
+    def image_ids(self) -> ImageIds | None:
+        """The look-up of its training and test images, if it is a site's folder of them."""
+        train, test = self.train, self.test
+        if not isinstance(train.x, ImageFiles) or train.ids is None or test.ids is None:
+            return None
+        files = ImageFiles(np.concatenate([train.x.paths, test.x.paths]))
+        return ImageIds(np.concatenate([train.ids, test.ids]), files)
+
     def holds(self, asked: Iterable[RecordId]) -> list[str]:
         """Those of these ids and groups that it has, for training or held out. One that is both is refused."""
         asked = list(asked)
+        if images := self.image_ids():
+            return list(dict.fromkeys(images.held(asked)))
         held = [name for rows in self.parts for column in rows.names() for name in matching(asked, column)]
         pairs: list[tuple[str, str]] = []
         for rows in self.parts:

@@ -5,11 +5,10 @@ two is meant, and that it is spelled just so.
 """
 
 import csv
-import io
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from decimal import ROUND_DOWN, Context, Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -100,44 +99,102 @@ def _refuse_doubt(spelling: RecordId, found: list[tuple[str, str]], key: str) ->
     raise InputError(f"{key}: {spelling} could mean the record {records}; {mend}")
 
 
-def read_ids(path: Path, column: str | None, group: str | None = None) -> list[str]:
-    """The ids in a file: one a line, or a table with the `column` of `data.id` or that of `data.group`."""
+def read_ids(
+    path: Path,
+    column: str | None,
+    group: str | None = None,
+    is_an_id: Callable[[str], bool] = lambda _: False,
+    whole: bool = True,
+) -> list[str]:
+    """The ids in a file: one a line, or a table with the `column` of `data.id` or that of `data.group`.
+
+    Only a table's header and title are passed over, and only if they hold no id of the data. `is_an_id` tells that,
+    for the `whole` of the data or for a part.
+    """
+    wanted = {prefix: plain(name) for prefix, name in ((AS_ID, column), (AS_GROUP, group)) if name}
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        ids = _in_table(text, {AS_ID: column, AS_GROUP: group})
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        if header := _find_header(lines, wanted.values()):
+            _refuse_ids_in_the_heading(lines[: header[0] + 1], is_an_id, whole)
+            ids = list(_in_table(lines, *header, wanted))
+        else:
+            ids = list(map(_unquoted, lines))
     except FileNotFoundError as error:
         raise InputError(f"--ids: the file {path} does not exist; put the ids into a file, one a line") from error
     except (OSError, UnicodeError, csv.Error) as error:
         raise InputError(f"--ids: {path} cannot be read as UTF-8 text ({error})") from error
     except InputError as error:
         raise InputError(f"--ids: {path}: {error}") from error
-    if ids is None:
-        ids = [line.strip().strip('"').strip() for line in text.split("\n")]
     if not any(ids):
         raise InputError(f"--ids: {path} holds no ids")
     return [ListedId(name) for name in dict.fromkeys(ids) if name]
 
 
-def _in_table(text: str, columns: Mapping[str, str | None]) -> list[str] | None:
-    """The ids below a header with one of these columns, or None without such a header.
+def _unquoted(text: str) -> str:
+    return text.strip().strip('"').strip()
 
-    A row that has both an id and a group names that record alone.
-    """
-    wanted = {prefix: plain(name) for prefix, name in columns.items() if name}
-    lines = io.StringIO(text).readlines()
-    for title, delimiter in itertools.product(range(min(len(lines), LONGEST_TITLE)), DELIMITERS):
-        rows = csv.reader(lines[title:], delimiter=delimiter, skipinitialspace=True)
-        header = [plain(name) for name in next(csv.reader([lines[title]], rows.dialect), [])]
-        places = {prefix: header.index(name) for prefix, name in wanted.items() if name in header}
-        if not places:
-            continue
-        ids = []
-        for row in itertools.islice(rows, 1, None):
-            # A line of a list is one id, whatever is in it.
-            cells = [delimiter.join(row)] if len(header) == 1 else row + [""] * len(header)
-            named = [(prefix, cells[place].strip()) for prefix, place in places.items() if cells[place].strip()]
-            for prefix, name in named[:1]:
-                # Records and groups may both be numbered, so a number keeps the meaning that its column gave it.
-                ids.append(prefix + name if len(wanted) == 2 and name.isdecimal() else name)
-        return ids
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _find_header(lines: list[str], columns: Collection[str]) -> tuple[int, str] | None:
+    """The position and the delimiter of the first line that has one of these columns."""
+    for (position, line), delimiter in itertools.product(enumerate(lines[:LONGEST_TITLE]), DELIMITERS):
+        if any(plain(cell) in columns for cell in _cells(line, delimiter)):
+            return position, delimiter
     return None
+
+
+def _refuse_ids_in_the_heading(lines: list[str], is_an_id: Callable[[str], bool], whole: bool) -> None:
+    """`lines` end with the header. Where two lists were joined, what looks like a title is the first of them."""
+    *title, header = lines
+    if is_an_id(_unquoted(header)):
+        raise InputError(
+            f"line {len(lines)} is both a column's name and an id; delete it, or write {AS_ID}{_unquoted(header)}"
+        )
+    for number, line in enumerate(title, 1):
+        cells = [_unquoted(line), *(cell for delimiter in DELIMITERS for cell in _cells(line, delimiter))]
+        for cell in filter(None, dict.fromkeys(cells)):
+            if is_an_id(ListedId(cell)):
+                raise InputError(
+                    f"line {number} has the id {cell}, but stands above the header in line {len(lines)};"
+                    " put the header first"
+                )
+        if not whole and line.strip(f'{DELIMITERS} "'):
+            raise InputError(
+                f"line {number} stands above the header in line {len(lines)}, and could be an id of a site that"
+                " cannot be searched here; put the header first, and delete any title"
+            )
+
+
+def _in_table(lines: list[str], start: int, delimiter: str, wanted: Mapping[str, str]) -> Iterator[str]:
+    """The id in each row below the header. A row that has both an id and a group names that record alone."""
+    header = [plain(name) for name in _cells(lines[start], delimiter)]
+    places = {prefix: header.index(name) for prefix, name in wanted.items() if name in header}
+    for number, row in _rows(lines, start + 1, delimiter):
+        if not any(row) or [plain(cell) for cell in row] == header:
+            continue
+        # A line of a list is one id, whatever is in it.
+        cells = [delimiter.join(row)] if len(header) == 1 else row + [""] * len(header)
+        prefix = next((prefix for prefix, place in places.items() if cells[place]), None)
+        if prefix is None:
+            columns = " or ".join(header[place] for place in places.values())
+            raise InputError(f"line {number} has nothing under {columns}; put its id there, or delete the line")
+        name = cells[places[prefix]]
+        # Records and groups may both be numbered, so a number keeps the meaning that its column gave it.
+        yield prefix + name if len(wanted) == 2 and name.isdecimal() else name
+
+
+def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row from this position on, with the number of its first line. A stray quote would swallow the next ones."""
+    reader = csv.reader(
+        (line.rstrip(" ") + "\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    number = start + 1
+    try:
+        for row in reader:
+            yield number, [cell.strip() for cell in row]
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"line {number} has a quote that is not closed, or not at the end of its cell") from error

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mpiunlearn.common.errors import InputError
+from mpiunlearn.data.files.image_ids import file_name
 from mpiunlearn.experiment import tracing
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.launch.opening.rejoin import arrivals_agree, new_rejoins, refuse_lost_classes, refuse_the_withdrawn
 from mpiunlearn.launch.opening.resume import refuse_changed_data, refuse_differences
+from mpiunlearn.launch.record_search import refuse_namesakes
 from mpiunlearn.protocol.events import EventType
 from mpiunlearn.protocol.membership import Memory
 from mpiunlearn.protocol.plan import ALL_CLIENTS, Event, Request
@@ -107,7 +109,7 @@ def _refuse_returns(experiment: Experiment, old: Experiment, parent: RunFolder, 
         raise InputError(f"--from: after `forget --ids` or `--class`, a branch can have {FIRST_SERIAL} events at most")
     for request in _in_force(parent):
         inherited = request.key in known or (request.first_tick is not None and request.first_tick < tick)
-        if not inherited and not _asks_too(experiment, old, request):
+        if not inherited and not _asks_too(experiment, old, request, parent.manifest.ids_are_paths):
             raise InputError(
                 f"--from: {parent.path} was asked to forget {request.in_words}, and this config's events leave that"
                 " out. Add the event or, if the branch is meant to learn from that data again, pass --allow-return"
@@ -134,7 +136,7 @@ def _as_served(receipt: Receipt) -> RequestStatus:
     )
 
 
-def _asks_too(experiment: Experiment, old: Experiment, request: RequestStatus) -> bool:
+def _asks_too(experiment: Experiment, old: Experiment, request: RequestStatus, ids_are_paths: bool) -> bool:
     """Whether the branch's events forget all that this request of the parent does."""
     classes, samples, ids = set[str](), set[int](), set[str]()
     for event in experiment.script.events:
@@ -144,6 +146,8 @@ def _asks_too(experiment: Experiment, old: Experiment, request: RequestStatus) -
             classes.update(experiment.class_names_of(Request(event.action, event.client, event.serial)))
             samples.update(experiment.event_of(event.serial).samples)
             ids.update(map(str, experiment.event_of(event.serial).ids))
+    if ids_are_paths:
+        ids |= set(map(file_name, ids))
     if request.cause.departs:
         return False
     theirs, their_classes = old.event_of(request.serial), old.class_names_of(Request(*request.key))
@@ -157,7 +161,10 @@ def _refuse_unknown_ids(experiment: Experiment, old: Experiment) -> None:
         if settings.ids and settings not in old.config.events:
             clients = range(experiment.clients) if event.client == ALL_CLIENTS else [event.client]
             held = {client: experiment.holds(client, settings.ids) for client in experiment.within_reach(clients)}
-            experiment.owners_of(settings.ids, held, f"events.{event.serial}.ids")
+            key = f"events.{event.serial}.ids"
+            experiment.owners_of(settings.ids, held, key)
+            if event.client == ALL_CLIENTS:
+                refuse_namesakes(experiment, held, list(held), key, "name the event's client")
 
 
 def inherit(parent: RunFolder, folder: RunFolder, tick: int) -> None:

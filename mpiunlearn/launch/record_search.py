@@ -1,0 +1,159 @@
+"""Find the records that `forget --ids` names, and their twins, in the sites' files that this host can read."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from mpiunlearn.common.errors import InputError
+from mpiunlearn.data.checks.id_forms import evidently_of
+from mpiunlearn.data.files.ids import AS_GROUP, AS_ID, read_ids
+from mpiunlearn.data.files.image_ids import file_name, split_tag
+from mpiunlearn.data.names import listed
+from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.protocol.plan import Request
+from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.requests import Asked, on_record
+
+IdsByOwner = dict[int, list[str]]
+
+
+class RecordSearch:
+    """A search of the `staying` clients. With a `client`, the ids are that one's, and twins may be anybody's."""
+
+    def __init__(self, experiment: Experiment, folder: RunFolder, staying: list[int], client: int | None) -> None:
+        self._experiment, self._folder, self._client = experiment, folder, client
+        self.searched = [each for each in staying if self._can_search(each)]
+        self.unsearched = [each for each in staying if each not in self.searched]
+
+    def _can_search(self, client: int) -> bool:
+        """A fault in another site's file does not hold up a request that names its client."""
+        try:
+            return bool(self._experiment.within_reach([client]) and self._experiment.federation.own(client))
+        except (InputError, OSError):
+            if self._client in (None, client):
+                raise
+            return False
+
+    def records(self, file: Path, waiting: set[str]) -> tuple[IdsByOwner, list[Asked]]:
+        """The file's ids that no request has named; and the requests that name the others.
+
+        `waiting` are the names of the requests that are not served yet.
+        """
+        experiment, data = self._experiment, self._experiment.config.data
+        ids = read_ids(file, data.id, data.group, self._is_an_id, whole=not self.unsearched)
+        held = {each: experiment.holds(each, ids) for each in self.searched if self._client in (None, each)}
+        named, earlier = defaultdict[int, set[str]](set), []
+        for asked in on_record(self._folder):
+            if asked.ids and self._client in (None, asked.client):
+                common = self._named_by(asked, ids, held.get(asked.client, ()), asked.name in waiting)
+                if common:
+                    named[asked.client] |= common
+                    earlier.append(asked)
+        # The rows of an earlier request may be gone, but their ids must not be taken for another client's.
+        claims = {each: {*held.get(each, ()), *named[each]} for each in sorted({*held, *named})}
+        self._refuse_doubt(ids, claims)
+        unasked = {owner: [name for name in names if name not in named[owner]] for owner, names in held.items()}
+        return {owner: names for owner, names in unasked.items() if names}, earlier
+
+    def _is_an_id(self, text: str) -> bool:
+        sites = map(self._experiment.federation.own, self.searched)
+        return any(rows.named([text]).any() for site in sites for rows in site.parts)
+
+    def _named_by(self, asked: Asked, ids: list[str], held: Iterable[str], is_waiting: bool) -> set[str]:
+        """Those of the `ids` that an earlier request names. It stores an image under another name than its path."""
+        if not self._folder.manifest.ids_are_paths:
+            return set(ids).intersection(asked.ids)
+        common = {name for name in ids if name in asked.ids or file_name(name) in asked.ids}
+        if held:
+            images = self._experiment.federation.own(asked.client).image_ids()
+            assert images
+            erased = {row for name in asked.ids for row in images.rows(name)}
+            common |= {name for name in held if erased.issuperset(images.rows(name))}
+        if is_waiting:
+            # Once its file is deleted, nothing matches a path to a tag. The same command must still finish the job.
+            untagged = {split_tag(name)[0] for name in asked.ids}
+            common |= {name for name in set(ids).difference(held) if file_name(name) in untagged}
+        return common
+
+    def _refuse_doubt(self, ids: list[str], claims: dict[int, set[str]]) -> None:
+        experiment = self._experiment
+        try:
+            experiment.owners_of(ids, claims)
+        except InputError as error:
+            unseen = [experiment.name_of(each) for each in self.unsearched if self._client in (None, each)]
+            hint = f". The files of {listed(unseen)} are not on this host; ask where they are, with --client"
+            raise InputError(f"{error}{hint if unseen else ''}") from error
+        if self._client is None:
+            refuse_namesakes(experiment, claims, self.searched, "--ids", "say whose it is, with --client")
+
+    def with_twins(self, ids: IdsByOwner, so_far: list[Request], choice: str | None) -> tuple[IdsByOwner, int]:
+        """The ids to erase, and how many twins stay. A twin has a record's values, under another id."""
+        experiment, data = self._experiment, self._experiment.config.data
+        while twins := experiment.twins(self.searched, ids, so_far):
+            if choice == "keep":
+                return ids, sum(map(len, twins.values()))
+            if choice is None:
+                names = (f"{', '.join(found)} of {experiment.name_of(owner)}" for owner, found in twins.items())
+                raise InputError(
+                    f"--ids: the same values stand under other ids, and would still be learnt from: {'; '.join(names)}."
+                    " Add --twins erase to forget them too, or --twins keep if they are other people's records"
+                )
+            # Where records and groups both have names, a number could be either.
+            found = {
+                owner: [AS_ID + name if data.id and data.group and name.isdecimal() else name for name in names]
+                for owner, names in twins.items()
+            }
+            # Those who hold only twins come first: after a kill, the same command would not find them again.
+            owners = sorted(found.keys() | ids.keys(), key=lambda owner: (owner in ids, owner))
+            ids = {owner: [*ids.get(owner, ()), *found.get(owner, ())] for owner in owners}
+        return ids, 0
+
+    def to_store(self, owner: int, ids: list[str]) -> list[str]:
+        """The ids as a request holds them: those of images lose their folders, which name their classes."""
+        images = self._experiment.federation.own(owner).image_ids()
+        return images.to_store(ids) if images else ids
+
+
+def refuse_namesakes(
+    experiment: Experiment, claims: Mapping[int, Iterable[str]], searched: Sequence[int], key: str, mend: str
+) -> None:
+    """Refuse an id that one client `claims`, if a client that was not `searched` could have one like it."""
+    if len(searched) == experiment.clients or not experiment.config.data.owned:
+        return
+    columns = {client: _columns_of_ids(experiment, client) for client in searched}
+    for owner, claimed in claims.items():
+        unsearched = [each for each in range(experiment.clients) if each not in (owner, *searched)]
+        others = [name for client in searched if client != owner for column in columns[client] for name in column]
+        names = {_compared(experiment, name): name for name in sorted(claimed)}
+        doubtful = _doubtful(experiment, owner, list(names), columns.get(owner), others) if unsearched and names else []
+        if doubtful:
+            raise InputError(
+                f"{key}: {names[doubtful[0]]} is an id of {experiment.name_of(owner)}, but could also be one of"
+                f" {listed(map(experiment.name_of, unsearched))}, whose records cannot be searched; {mend}"
+            )
+
+
+def _doubtful(
+    experiment: Experiment, owner: int, names: list[str], columns: list[set[str]] | None, others: list[str]
+) -> list[str]:
+    """Those of the owner's `names` that do not show whose they are. It has no `columns` if it was not searched."""
+    ids, groups = columns or (set(names), set())
+    if not experiment.config.data.sites:
+        # In one file no two records have the same id, but two owners may have a group of the same name.
+        names = [name for name in names if experiment.config.data.group and (not columns or name not in ids)]
+    tests = [evidently_of(experiment.name_of(owner), column, others) for column in (ids, groups)]
+    return [name for name in names if not any(is_evident(name) for is_evident in tests)]
+
+
+def _columns_of_ids(experiment: Experiment, client: int) -> list[set[str]]:
+    """A client's record ids and its groups. An image counts by its file's name, since sites share their classes."""
+    own = experiment.federation.own(client)
+    ids = {name for rows in own.parts if rows.ids is not None for name in rows.ids}
+    groups = {name for rows in own.parts if rows.groups is not None for name in rows.groups}
+    return [set(map(file_name, ids)) if own.image_ids() else ids, groups]
+
+
+def _compared(experiment: Experiment, name: str) -> str:
+    """An id from a request, as `_columns_of_ids` has it."""
+    name = name.removeprefix(AS_ID).removeprefix(AS_GROUP)
+    return file_name(name) if experiment.description.kind == "images" else name
