@@ -81,10 +81,14 @@ class FailingLane(Lane):
 
 
 class FaultyLane(Lane):
-    """Its replays leave the weights where they are."""
+    """Its replays leave out one kind of piece."""
+
+    def __init__(self, left_out):
+        super().__init__()
+        self.left_out = left_out
 
     def capture(self, function):
-        return (lambda: None) if function.func.__name__ == "move_weights" else function
+        return (lambda: None) if function.func.__name__ == self.left_out else function
 
 
 class Awkward(nn.Linear):

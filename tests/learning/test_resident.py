@@ -163,7 +163,7 @@ def test_a_sketchs_steps_and_predictions_read_nothing_back():
     [
         (lambda: FailingLane(0), "their capture failed (CUDA error: operation not permitted when stream is capturing)"),
         (lambda: FailingLane(2), "their capture failed"),
-        (FaultyLane, "their first step differs from the plain one in its parameters"),
+        (lambda: FaultyLane("move_weights"), "their first step differs from the plain one in its parameters"),
     ],
     ids=["at once", "after the first step", "differs"],
 )
@@ -174,6 +174,14 @@ def test_after_a_bad_capture_the_plain_executor_starts_from_the_untouched_state(
     use(ResidentExecutor, lane)
     np.testing.assert_equal(stored(run(config), 2), stored(plain, 2))
     assert len(NOTES) == 1 and reason in NOTES[0] and NOTES[0] in capfd.readouterr().err
+
+
+def test_a_synthetic_set_is_checked_too_and_left_untouched(run, use):
+    use(Executor)
+    plain = run(COMMON | DINU)
+    use(ResidentExecutor, lambda: FaultyLane("move_synthetic"))
+    np.testing.assert_equal(stored(run(COMMON | DINU), 1), stored(plain, 1))
+    assert len(NOTES) == 1 and "differs" in NOTES[0]
 
 
 def awkward(habit):

@@ -96,7 +96,7 @@ def rehearse(function: Callable[[], None], module: nn.Module, device: torch.devi
 def _host_state(module: nn.Module) -> dict[str, Any]:
     state: dict[str, Any] = {
         "the state of Python's generator": random.getstate(),
-        "the state of NumPy's generator": np.random.get_state()[2:],
+        "the state of NumPy's generator": repr(np.random.get_state()),
     }
     for path, layer in module.named_modules(prefix="model"):
         for name, value in (vars(layer) | layer._buffers | layer._parameters).items():

@@ -81,8 +81,8 @@ class RoundPlan:
         padded = self._pads and size != full
         if padded:
             size = min(padded_size(size), full) if size < full else padded_size(size)
-        distortion = transform.numbers(*self._work.data.shape[1:]) if isinstance(transform, Distortion) else []
-        piece = Piece(kind, size, padded, isinstance(transform, Distortion))
+        distortion = transform.numbers(*self._work.data.shape[1:]) if isinstance(transform, Distortion) else np.zeros(0)
+        piece = Piece(kind, size, padded, distorted=bool(len(distortion)))
         self._add(piece, rows, np.full(size - len(rows), rows[0]), [len(rows), *numbers], distortion)
 
     def _add(self, piece: Piece, *numbers: np.typing.ArrayLike) -> None:
