@@ -196,10 +196,11 @@ def test_a_model_says_which_sites_it_leaves_out_and_is_refused_without_any(clini
 
 def test_a_branchs_event_needs_its_client_too_and_a_damaged_file_holds_up_no_other_site(clinics, tmp_path):
     run = clinics(overrides=QUICK, east=patients("east").assign(record=range(1, 41)))
+    forget(run, "--client", "north")
     move_away(run, "north")
-    event = {"round": 1, "action": "forget", "ids": ["17"]}
+    branch = {"rounds": 2, "events": [{"round": 2, "action": "forget", "ids": ["17"]}]}
     with pytest.raises(mpiunlearn.InputError, match=r"could also be one of north.*name the event's client"):
-        mpiunlearn.run(run.config, tmp_path / "branch", {"events": [event]}, start_from=run.path, quiet=True)
+        mpiunlearn.run(run.config, tmp_path / "branch", branch, start_from=run.path, quiet=True)
     (run.path.parent / "south.csv").write_text("torn")
     assert asked(run, "17", client="east") == [(2, ["17"])]
-    assert on_record(RunFolder(run.path))[0].unsearched == [0, 1]
+    assert [request.unsearched for request in on_record(RunFolder(run.path)) if request.ids] == [[1]]
