@@ -94,9 +94,15 @@ class Influence(Client):
     def train(self, step):
         self.reached |= {self.id} if self.track else set()
 
+    has_weights = True
+
+    def metered(self, work, *arguments):
+        return work(*arguments)
+
+    def finish_unmixed(self, step):
+        pass
+
     def run_step(self, step, payloads, pool, total):
-        if self.id not in step.actors:
-            return
         self.train(step)
         if pool or total:
             counts = total["ids"] if total else sum(trace["ids"] for trace in pool)

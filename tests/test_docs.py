@@ -66,7 +66,7 @@ def test_the_example_events_and_study_are_valid(tmp_path):
     configs = (load_config(yaml.safe_load(block)) for block in blocks("configuration.md", "yaml"))
     assert [len(Experiment(config).script.events) for config in configs] == [1, 7]
     (tmp_path / "study.yaml").write_text(blocks("studies.md", "yaml")[0])
-    assert len(load_study(str(tmp_path / "study.yaml"), {}).tasks) == 2 * 2 * 3
+    assert len(load_study(str(tmp_path / "study.yaml"), {}).trainings) == 2 * 2 * 3
 
 
 @pytest.mark.parametrize("path", [ROOT / "README.md", *PAGES.values()], ids=lambda path: path.name)

@@ -9,7 +9,7 @@ from mpiunlearn.audit.cells import TWIN, Cell
 from mpiunlearn.audit.membership import FALSE_POSITIVE_RATES
 from mpiunlearn.audit.rows import AuditedRequest, Moment
 from mpiunlearn.audit.verdict import shortfall
-from mpiunlearn.store.checkpoints import classes_at
+from mpiunlearn.store.checkpoints import classes_at, clients_at
 from mpiunlearn.store.records import Status
 
 Audits = Mapping[Cell, list[AuditedRequest]]
@@ -88,7 +88,7 @@ def roc_frame(audits: Audits) -> pd.DataFrame:
 
 def sites_frame(cell: Cell, status: Status, metrics: pd.DataFrame) -> pd.DataFrame:
     """What each client measured of itself before and after each request."""
-    ticks = sorted({tick for request in status.served for tick in request.ticks})
+    ticks = sorted({tick for request in status.served for tick in request.ticks if clients_at(cell.folder, tick)})
     # A class's position among the outputs moves when a request drops another class.
     recalls = {
         (tick, f"recall/{position}"): f"recall of {name}"

@@ -24,7 +24,7 @@ from mpiunlearn.store import checkpoints
 from mpiunlearn.store.checkpoints import Checkpoint
 from mpiunlearn.store.folder import RunFolder
 from mpiunlearn.store.lock import locked
-from mpiunlearn.store.migrations.proofs import release_that_recomputes, trace_digest_in
+from mpiunlearn.store.migrations.proofs import earlier_release, release_that_recomputes, trace_digest_in
 from mpiunlearn.store.receipts import BY_CLIENT, read_receipts, receipt_file, salt_file, unsalted
 from mpiunlearn.store.records import Account, Receipt, Status
 from mpiunlearn.store.requests import ids_digest, read_purged
@@ -40,6 +40,10 @@ class Finding:
 
 class Mismatch(Exception):
     pass
+
+
+class OtherBits(Mismatch):
+    """All that is stored agrees with the receipt, but what was computed anew does not."""
 
 
 def verify(folder: RunFolder, with_data: bool = False) -> Iterator[Finding]:
@@ -128,6 +132,12 @@ def _judge(
     try:
         proof = _prove(experiment, folder, receipt, stored, with_data)
         return " ".join(["verified.", proof, *(f"Note: {caveat}." for caveat in receipt.caveats)])
+    except OtherBits:
+        if not (release := earlier_release(receipt)):
+            raise
+        return (
+            f"its files and digests are intact, but it was not recomputed: use mpiunlearn {release}, which served it."
+        )
     except InputError:
         if not covered:
             raise
@@ -195,7 +205,8 @@ def _check_replay(
         _compare_traces(client, attempt, receipt, with_data)
     for client in clients:
         if client.accounts[receipt.id].model_sha256 != receipt.models[client.id]:
-            raise Mismatch(f"the recomputed model differs from client {client.id}'s{_other_processor(client, receipt)}")
+            processor = _other_processor(client, receipt)
+            raise OtherBits(f"the recomputed model differs from client {client.id}'s{processor}")
     source = "the stayers' data"
     if receipt.sketches:
         source = f"{len(stored)} sketches"
@@ -286,7 +297,7 @@ def _compare_traces(client: Client, attempt: Attempt, receipt: Receipt, with_dat
         listed[gathered[-1]] = receipt.sketches.get(number)
     changed = [name for name, sha in listed.items() if sha != digest_of(client.traces.get(name))]
     if changed and with_data:
-        raise Mismatch(f"client {number}'s {changed[0]} does not follow from its data")
+        raise OtherBits(f"client {number}'s {changed[0]} does not follow from its data")
     if changed:
         raise Mismatch(f"client {number}'s stored {changed[0]} is not that of the receipt")
 

@@ -174,7 +174,7 @@ def test_out_and_from_must_hold_the_same_experiment(run, config_file, tmp_path):
 
 @pytest.mark.parametrize("name", sorted(shipped()))
 def test_shipped_configs_are_valid(name):
-    configs = load_study(name, {}).tasks[0].branches.values() if name.endswith("study") else [load_config(name)]
+    configs = load_study(name, {}).trainings[0].branches.values() if name.endswith("study") else [load_config(name)]
     assert all(Experiment(config).script.events for config in configs)
 
 

@@ -18,6 +18,11 @@ def release_that_recomputes(experiment: Experiment, receipt: Receipt) -> str | N
     return release if precise_scaling or (whole_sketches and receipt.sketches) else None
 
 
+def earlier_release(receipt: Receipt) -> str | None:
+    """The release that served it, if that one rounded otherwise: it never retrained clients together, for one."""
+    return receipt.versions["mpiunlearn"] if receipt.format_version < 3 else None
+
+
 def trace_digest_in(receipt: Receipt) -> Callable[[Arrays], str]:
     """How the digests of this receipt's traces were taken."""
     return digest_of_bytes if receipt.format_version < 3 else digest_of

@@ -11,12 +11,16 @@ UNCHECKED = (
     "the version that served it did not check whether this data had decided the list of classes, the size of images"
     " or the range of their pixels, and it is exact only if the data had not"
 )
+DEALT = "the rows were dealt to the clients, and held out, with these records among them, so the shards depend on them"
 
 
 def upgraded_receipt(receipt: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
-    owned = folder.manifest.config["data"]["partition"]["kind"] == "given"
-    if owned and receipt["exact"] and "not_exact" not in receipt:
+    data = folder.manifest.config["data"]
+    if data["partition"]["kind"] == "given" and receipt["exact"] and "not_exact" not in receipt:
         return receipt | {"caveats": [UNCHECKED]}
+    dealt = data["partition"]["kind"] in ("iid", "dirichlet") and not data["sites"]
+    if dealt and receipt["exact"] and receipt.get("ids") and DEALT not in receipt.get("caveats", ()):
+        return receipt | {"caveats": [*receipt.get("caveats", ()), DEALT]}
     return receipt
 
 
