@@ -11,6 +11,7 @@ from mpiunlearn.client.evaluator import Evaluator
 from mpiunlearn.client.tensorboard import Tensorboard
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.learning.components import Origin
+from mpiunlearn.learning.device import NOTES
 from mpiunlearn.protocol.peer import Mode
 from mpiunlearn.store import checkpoints, liveness, releases
 from mpiunlearn.store.control import Control
@@ -162,7 +163,7 @@ class Recorder:
                 state = client.state
                 client.sample_count = len(state.data) if state.has_data else client.rows.count(state.task.encoding)
             record.samples, record.weights_sha256 = client.sample_count, client.state.weights_digest()
-            record.device = str(client.state.device)
+            record.device, record.warnings = str(client.state.device), list(NOTES)
             for name, value in (self._process | client.figures).items():
                 if name in record.__struct_fields__:
                     setattr(record, name, value)

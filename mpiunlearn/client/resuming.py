@@ -10,6 +10,7 @@ import torch
 from mpiunlearn.client.client import Client, Rules
 from mpiunlearn.client.executors import choose_executor
 from mpiunlearn.experiment.experiment import Experiment
+from mpiunlearn.learning.device import explaining_lack_of_memory
 from mpiunlearn.protocol.ledger import Notice
 from mpiunlearn.store import checkpoints
 from mpiunlearn.store.folder import RunFolder
@@ -18,6 +19,7 @@ from mpiunlearn.store.preparation import Preparation
 from mpiunlearn.store.requests import on_record
 
 
+@explaining_lack_of_memory()
 def clients_from(
     folder: RunFolder,
     experiment: Experiment,

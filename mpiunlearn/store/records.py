@@ -151,6 +151,8 @@ class ClientRecord(Record, kw_only=True):
     device: str | None = None
     samples: int = 0
     weights_sha256: str = ""
+    warnings: list[str] = []
+    """What makes its rank slower, or its bits less sure to repeat."""
     test_accuracy: float | None = None
     test_loss: float | None = None
     balanced_accuracy: float | None = None
@@ -197,6 +199,7 @@ class Status(Record, kw_only=True):
     error: str | None = None
     relaunches: int = 0
     relaunch_reasons: list[str] = []
+    warnings: list[str] = []
     epsilon: float | None = None
     """Under privacy, the most that any client has spent, at this `delta`."""
     delta: float | None = None

@@ -113,6 +113,7 @@ def status_by_clients(folder: RunFolder, records: Records | None = None) -> Stat
     manifest, records = folder.manifest, records or read_records(folder)
     status = Status(format_version=manifest.format_version, state="failed", rounds=manifest.rounds)
     status.error, status.relaunch_reasons = Control(folder).error(), relaunch_reasons(folder)
+    status.warnings = sorted({line for record in records.values() for line in record.warnings})
     status.relaunches = len(status.relaunch_reasons)
     if records:
         _fill_from_records(folder, status, records)

@@ -127,7 +127,7 @@ def show_status(status: Status) -> None:
     say(f"{status.state}: {headline(status)}", table(titles, ([row[title] for title in titles] for row in rows)))
     if len(shown) < len(status.clients):
         say(f"{len(status.active):,} of {len(status.clients):,} clients are active; --json lists them all.")
-    say(*relaunch_lines(status))
+    say(*relaunch_lines(status), *(f"warning: {line}" for line in status.warnings))
     say(*([requests_table(status)] if status.requests else []), *_purge_lines(status))
     say(*([status.error] if status.error else []))
 
@@ -206,7 +206,7 @@ def summary(folder: RunFolder, status: Status) -> None:
     say(*([requests_table(status)] if status.requests else []), *_purge_lines(status))
     say(*(f"warning: {whom}: {caveat}" for whom, r in served for caveat in r.caveats))
     say(*(f"warning: {whom} was not forgotten exactly: {why}" for whom, r in served for why in r.not_exact))
-    say(*_how_to_rejoin(folder, status))
+    say(*(f"warning: {line}" for line in status.warnings), *_how_to_rejoin(folder, status))
     if status.delta:
         say(f"No client has spent more than epsilon = {status.epsilon:g}, at delta = {status.delta:g}.")
     ending = "Stopped with a checkpoint; the same command continues." if status.state == "stopped" else "Finished."

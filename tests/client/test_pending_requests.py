@@ -40,7 +40,9 @@ def test_a_death_in_mid_request_has_both_served_and_outlasts_a_lost_checkpoint(r
     assert set(hashes(run(config, out=cut_back(result, 1, tmp_path / "earlier")))) == {1, 3}
 
 
-@pytest.mark.parametrize(("events", "incarnation"), [([leave(1, 1), leave(3, 1, "rejoin")], 1), ([leave(3, 1, "join")], 0)])
+@pytest.mark.parametrize(
+    ("events", "incarnation"), [([leave(1, 1), leave(3, 1, "rejoin")], 1), ([leave(3, 1, "join")], 0)]
+)
 @pytest.mark.parametrize("tick", [0, 2, 3, 4])
 def test_a_client_that_died_after_its_arrival_does_not_arrive_again(run, tmp_path, events, incarnation, tick):
     config = EVERY_TICK | {"unlearning.method": "retrain", "rounds": 6, "events": events}

@@ -220,6 +220,20 @@ def test_an_algorithms_own_step_and_lazy_samples_are_left_to_the_plain_steps():
     assert executor.take_round(work) is None
 
 
+def test_a_pretrained_image_model_with_adapters_is_replayed(run, use, pretrained):
+    config = COMMON | TWO | {"model": {"pretrained": pretrained("vit"), "trainable": "lora"}}
+    use(Executor)
+    plain = run(config)
+    use(ResidentExecutor)
+    assert_same_training(run(config), plain)
+    assert NOTES == []
+
+
+def test_status_says_why_steps_are_not_replayed(run, use):
+    use(ResidentExecutor)
+    assert "warning: local steps run without CUDA graphs" in command("status", run(awkward("reads")).path).output
+
+
 def test_the_engine_picks_it_on_a_gpu(base):
     experiment = Experiment(load_config(base, {"train.together": 4}))
     assert type(choose_executor(experiment, torch.device("cuda", 0), 1)) is ResidentExecutor

@@ -218,7 +218,9 @@ class ImageClassifier(Pretrained):
         mode = InterpolationMode.BICUBIC if framing.bicubic else InterpolationMode.BILINEAR
         x = images.center_crop(images.resize(x, framing.size, mode), framing.crop)
         x = x.expand(-1, framing.channels, -1, -1) if x.shape[1] == 1 else x
-        x = images.normalize(x, framing.mean, framing.std)
+        # torchvision's `normalize` uploads and reads back, which a CUDA graph cannot hold.
+        mean, std = (torch.cat([x.new_full((1, 1, 1), v) for v in values]) for values in (framing.mean, framing.std))
+        x = (x - mean) / std
         return self.model(pixel_values=x.flip(1) if framing.bgr else x, **self.arguments).logits
 
     def save(self, folder: Path, classes: Sequence[str]) -> None:
