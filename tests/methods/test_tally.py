@@ -1,6 +1,5 @@
 """The method `tally`: its arithmetic, its exactness, joins, and what `verify` makes of it."""
 
-import inspect
 import json
 import shutil
 
@@ -94,14 +93,10 @@ def test_a_kill_in_the_middle_of_the_sum(run, without, digits, monkeypatch, vict
     perform = LocalHost._perform
 
     def dying(host, client, effect):
-        if (client.id, client.view.tick) == (victim, tick) and merges(effect):
+        merges = serving._merge in getattr(getattr(effect, "work", None), "args", ())
+        if merges and (client.id, client.view.tick) == (victim, tick):
             return host.die(client)
         return perform(host, client, effect)
-
-    def merges(effect):
-        metered = getattr(effect, "work", None)
-        work = inspect.getclosurevars(metered).nonlocals.get("work") if inspect.isfunction(metered) else None
-        return getattr(work, "func", None) is serving._merge
 
     config = SOLVED | {"graph": {"kind": "line", "clients": 4}, "failures.on_crash": "unlearn"}
     expected = model_of(run(config | without(np.isin(digits["client_train"], [1, victim])), rounds=1))
