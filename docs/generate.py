@@ -45,8 +45,9 @@ PUBLIC = {
     " objection",
     "mpiunlearn.methods:Settings": "",
     "mpiunlearn.methods:Situation": "rounds owners",
-    "mpiunlearn.methods:Phase": "name rounds step actors combine restart gather sum offer check",
-    "mpiunlearn.methods:Turn": "network data forget_data train round rng memory trace leaver_traces samples pool total",
+    "mpiunlearn.methods:Phase": "name rounds step actors combine restart gather sum offer check every_class",
+    "mpiunlearn.methods:Turn": "network data forget_data train repeat_round round rng memory trace leaver_traces"
+    " samples pool total",
     "mpiunlearn.methods:Trace": "Options options name client tensors history_free cached prepare on_step on_round"
     " on_forget objection",
     "mpiunlearn.methods:Samples": "x y epoch",

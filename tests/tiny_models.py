@@ -1,6 +1,7 @@
 """Pretrained models of a few thousand random weights, saved as the real ones are, and models as users write them."""
 
 import json
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -171,3 +172,16 @@ class Projected(nn.Linear):
 
     def forward(self, x):
         return super().forward(x @ self.projection)
+
+
+class Codebook(nn.Sequential):
+    """A running mean of the inputs, kept in a parameter that takes no gradient."""
+
+    def __init__(self, shape, classes):
+        super().__init__(nn.Flatten(), nn.Linear(math.prod(shape), 4), nn.ReLU(), nn.Linear(4, classes))
+        self.mean = nn.Parameter(torch.zeros(shape), requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.mean.data.lerp_(x.mean(0), 0.1)
+        return super().forward(x - self.mean)

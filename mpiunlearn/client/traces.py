@@ -164,10 +164,11 @@ class Traces:
 
     def on_forget(self, classes: list[int]) -> None:
         for kept in self._kept.values():
-            if self.private:
-                kept.reset()
-            else:
+            if not self.private:
                 kept.trace.on_forget(classes)
+            # An exact restart leaves a history-free trace alone, so a plugin's hook is not trusted to have cleaned it.
+            if self.private or (kept.trace.history_free and type(kept.trace) not in BUILT_IN.values()):
+                kept.reset()
 
     def on_rescale(self) -> None:
         for trace in self._all():

@@ -18,6 +18,8 @@ def sized(config: Config, hosts: int = 1) -> Config:
     """The config with `ranks` set, if the clients must share them. Each host is taken to be like this one."""
     if config.ranks or config.transport == "memory":
         return config
+    if config.failures.on_crash == "unlearn":
+        return config  # a rank's death would erase all its clients, which only the user can accept
     cores, gpus = _cores(), 0 if config.device == "cpu" else torch.cuda.device_count()
     most = min(MOST_RANKS_PER_CORE * cores, psutil.virtual_memory().total / MEMORY_PER_RANK)
     if gpus:

@@ -38,7 +38,8 @@ class Method(ABC):
     needs_reference: ClassVar[bool] = False
     """It uses the unlabelled samples that all clients see, so `check` demands `data.reference`."""
     exact: ClassVar[bool] = False
-    """It aims to be exact, so a restart also resets its traces. A receipt says so only if the phases bear that out."""
+    """It aims to be exact, so a restart also resets its traces, unless they are history-free.
+    A receipt says so only if the phases bear that out."""
     final: ClassVar[bool] = False
     """Its model is not trained further: later rounds leave it alone, and its phases run again when a client arrives."""
     oracle: ClassVar[bool] = False

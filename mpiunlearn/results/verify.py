@@ -207,6 +207,8 @@ def _check_replay(
         if client.accounts[receipt.id].model_sha256 != receipt.models[client.id]:
             processor = _other_processor(client, receipt)
             raise OtherBits(f"the recomputed model differs from client {client.id}'s{processor}")
+        if _keeps_history(client, stored[client.id].arrays):
+            raise OtherBits(f"client {client.id} keeps buffers, moments or traces that the replay does not give")
     source = "the stayers' data"
     if receipt.sketches:
         source = f"{len(stored)} sketches"

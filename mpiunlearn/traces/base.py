@@ -56,7 +56,8 @@ class Trace:
         """Called after such a round and any mixing, with the parameters from before and after the local steps."""
 
     def on_forget(self, classes: list[int]) -> None:
-        """Called when the client has dropped these classes or, if there are none, single samples."""
+        """Called when the client has dropped these classes or, if there are none, single samples. A plugin's
+        history-free trace is then made anew, whatever this does."""
         if self.history_free:
             self.tensors = {}
 

@@ -192,6 +192,7 @@ def test_retraining_together_gives_the_model_of_a_run_without_the_leaver(run, mo
         (["graph.clients=100"], "2 shared ranks on the CPU; 16 clients take their steps in one pass"),
         (["graph.clients=100", "participation=0.5"], "2 shared ranks on the CPU; each client takes"),
         (["graph.clients=100", "train.batch_size=64"], "2 shared ranks on the CPU; each client takes"),
+        (["graph.clients=100", "failures.on_crash=unlearn"], "a rank for each client"),
         (["graph.clients=100", "ranks=100"], "a rank for each client on the CPU; each client takes"),
         (["graph.clients=100", "model.name=support:normed"], "2 shared ranks on the CPU; each client takes"),
     ],

@@ -150,3 +150,8 @@ def test_a_state_is_refused_once_its_frozen_body_is_another(images, tmp_path):
     save_file(layers((64,), 4).state_dict(), model["weights"])
     with pytest.raises(InputError, match="no longer gives the frozen weights"):
         trained(images, 0, **model).load(state)
+
+
+def test_a_frozen_parameter_that_learns_is_refused(run):
+    with pytest.raises(InputError, match="training changes the frozen parameter mean"):
+        run(model={"name": "tiny_models:Codebook", "trainable": ["1", "3"]})

@@ -195,3 +195,23 @@ def test_hooks_fire_in_recovery_rounds_and_change_no_weight(run):
     before, after = stored(result, 0, 6), stored(result, 0, 8)
     moved = after["traces/counts/moved"] - before["traces/counts/moved"]
     assert moved == pytest.approx(after["weights"] - before["weights"], abs=1e-6)
+
+
+class Total(Trace):
+    """Its hook sees to classes alone."""
+
+    history_free = True
+
+    def prepare(self):
+        self.tensors = {"rows": torch.tensor([float(len(self.client.data))])}
+
+    def on_forget(self, classes):
+        pass
+
+
+def test_a_history_free_trace_is_made_anew_whatever_its_hook_does(run):
+    forgets = {"round": 2, "action": "forget", "client": 1, "samples": [0, 1, 2]}
+    config = {"traces.record": [f"{__name__}:Total"], "unlearning.method": "retrain", "events": [forgets]}
+    result = run(config)
+    assert stored(result, 1, 0)["traces/total/rows"] == [120]
+    assert stored(result, 1).get("traces/total/rows", [117]) == [117]

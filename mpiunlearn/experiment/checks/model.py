@@ -68,7 +68,21 @@ def _try_a_step(client: ClientState, batch: Samples) -> None:
         torch.autograd.grad(loss(logits.requires_grad_(), batch.y), logits)
     except Exception as error:
         raise InputError(f"train.loss: {client.task.train.loss} fails on logits and labels: {_cause(error)}") from error
+    frozen = _own_frozen_parameters(client)
+    before = {name: tensor.clone() for name, tensor in frozen.items()}
     network.gradient(batch.x, batch.y, loss)
+    if changed := [name for name, tensor in frozen.items() if not torch.equal(tensor, before[name])]:
+        raise InputError(
+            f"model.trainable: training changes the frozen parameter {changed[0]}. All clients share it, and no request"
+            " could make it forget; keep it in a buffer, or set model.trainable=all"
+        )
+
+
+def _own_frozen_parameters(client: ClientState) -> dict[str, torch.Tensor]:
+    """Those of a user's model that lie in the shared body."""
+    is_own = client.task.body is not None and ":" in client.task.model.name
+    parameters = client.network.module.named_parameters() if is_own else ()
+    return {name: tensor for name, tensor in parameters if not tensor.requires_grad}
 
 
 @contextmanager

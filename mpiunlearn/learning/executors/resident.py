@@ -60,6 +60,13 @@ class ResidentExecutor(SharingExecutor):
     def network(self, task: Task) -> Network:
         return task.new_network() if self._plugins else super().network(task)
 
+    def restart(self, task: Task, network: Network) -> None:
+        """A workspace's module has seen everybody's samples, so it goes too, unless it can have kept nothing."""
+        super().restart(task, network)
+        for lane in list(self._workspaces) if not is_plain(network.module) else ():
+            del self._workspaces[lane]
+            lane.clear()
+
     # A small model leaves most of a GPU idle, so clients wait for each other, and then run in several lanes at once.
 
     def submit(self, work: LocalWork) -> None:

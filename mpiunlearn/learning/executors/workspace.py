@@ -8,6 +8,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 from mpiunlearn.learning.augment import Transform, count_numbers, distort, unchanged
 from mpiunlearn.learning.components import OptimiserState
@@ -185,8 +186,9 @@ def _without_padding(loss: Loss, piece: Piece, count: Tensor) -> Loss:
 
 def _tensors_of(network: Network) -> list[Tensor]:
     """The weights, and what else the module keeps in tensors, such as BatchNorm's count of batches."""
-    kept = (value for layer in network.module.modules() for value in (vars(layer) | layer._buffers).values())
+    kept = tree_leaves([vars(layer) for layer in network.module.modules()])
     place = network.weights.untyped_storage().data_ptr()
     # Nothing can be written to an expanded tensor, so steps do not change one.
     tensors = (value for value in kept if isinstance(value, Tensor) and not value.is_sparse and 0 not in value.stride())
+    tensors = (tensor for tensor in tensors if not isinstance(tensor, torch.nn.Parameter))
     return [network.weights, *(t.detach() for t in tensors if t.untyped_storage().data_ptr() != place)]
