@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+EARLIER_PATCHES = "mpiunlearn.store.migrations.patches:Patches"
 DROPPED = ("digest", "fitted", "whites", "supports", "public", "voted", "owned")
 QUOTES_A_VALUE = "only because of data that is forgotten"
 SHAPED_THE_MODEL = "the forgotten data had a part in which inputs or outputs the model has"
@@ -52,7 +53,9 @@ def _upgraded_data(manifest: dict[str, Any], config: dict[str, Any], folder: Pat
 
 
 def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
-    """Those releases gave every pretrained model plain colours."""
+    """Those releases gave every pretrained model plain colours, and had another `patches`."""
+    if model.get("name") == "patches" and not model.get("pretrained"):
+        return model | {"name": EARLIER_PATCHES, "options": {"width": model.get("width") or 128}}
     return model | {"colours": "plain"} if model.get("pretrained") else model
 
 

@@ -5,17 +5,24 @@ from typing import Any
 from mpiunlearn.experiment.config import Config
 from mpiunlearn.experiment.experiment import Experiment
 from mpiunlearn.store.folder import RunFolder
+from mpiunlearn.store.migrations.manifest import EARLIER_PATCHES
 from mpiunlearn.store.records import StateFacts
 from mpiunlearn.store.requests import on_record
 
 
 def as_the_run_read_it(config: Config, folder: RunFolder) -> Config:
-    """Those releases took an event's `007` for the number 7. The same YAML goes on meaning that to their runs."""
+    """Those releases took an event's `007` for the number 7, and `patches` for another model.
+
+    The same YAML goes on meaning that to their runs.
+    """
+    model, stored_model = config.model, folder.manifest.config["model"]
+    if (model.name, stored_model["name"]) == ("patches", EARLIER_PATCHES):
+        model = model.model_copy(update={"name": EARLIER_PATCHES, "options": stored_model["options"]})
     events = list(config.events)
     for serial, (event, stored) in enumerate(zip(config.events, folder.manifest.events, strict=False)):
         same = {key: stored[key] for key in ("ids", "classes", "client") if _read_as(getattr(event, key), stored[key])}
         events[serial] = event.model_copy(update=same)
-    return config.model_copy(update={"events": events})
+    return config.model_copy(update={"events": events, "model": model})
 
 
 def _read_as(written: Any, stored: Any) -> bool:
