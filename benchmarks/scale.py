@@ -3,9 +3,7 @@
 import sys
 from pathlib import Path
 
-import numpy as np
 from commands import MNIST, main, measure, run
-from timing import timed
 
 import mpiunlearn
 
@@ -24,33 +22,24 @@ def gossip(clients, shard, rounds):
     }
 
 
-def growth(root):
-    """What a run of four clients costs is the fixed part, and is taken off. The images are noise, 30 a client."""
-    rng, processor, memory = np.random.default_rng(0), {}, {}
-    for clients, repeats in ((4, 2), (100, 2), (1000, 1)):
-        sizes, file = {"train": 30 * clients, "test": 100}, root / f"noise-{clients}.npz"
-        images = {f"x_{split}": rng.integers(256, size=(n, 28, 28), dtype=np.uint8) for split, n in sizes.items()}
-        np.savez(file, **images, **{f"y_{split}": np.arange(n) % 10 for split, n in sizes.items()})
-        config = gossip(clients, 30, 40) | {"data": {"path": str(file), "partition": {"kind": "iid"}}}
-        runs = [run(config, root / f"growth-{clients}-{repeat}", memory=True) for repeat in range(repeats)]
-        processor[clients] = np.mean([spent.processor for spent in runs])
-        memory[clients] = np.mean([spent.peaks for spent in runs])
-        print(f"{clients} clients: {processor[clients]:.1f} processor seconds, peaks of {memory[clients]:.0f} MB")
-    for unit, totals in (("ms", processor), ("kB", memory)):
-        few, many = (1000 * (totals[clients] - totals[4]) / (clients - 4) for clients in (100, 1000))
-        print(f"{unit} a client: {few:.0f} of 100, {many:.0f} of 1,000, which is {many / few:.2f} times")
-
-
 def thousands(root):
-    out, changes = root / "thousands", {"events": [{"round": 10, "client": 7, "action": "crash"}]}
-    spent = run(gossip(4096, 10, 20) | changes | {"failures": {"timeout": 5}}, out, memory=True)
-    status, files = mpiunlearn.open_run(out).status, sum(path.is_file() for path in out.rglob("*"))
-    assert [(request["outcome"], request["exact"]) for request in status["requests"]] == [("served", True)]
-    print(f"4,096 clients, 20 rounds and a crash, {status['ticks']} ticks in all: {spent.seconds:.0f} s,")
-    print(f"{spent.processor:.0f} processor seconds, {spent.megabytes:.0f} MB, {files} files")
-    for command in ("status", "verify"):
-        print(f"{command}: {measure(sys.executable, '-m', 'mpiunlearn', command, out).seconds:.1f} s")
-    print(f"open_run().metrics: {timed(lambda: mpiunlearn.open_run(out).metrics):.1f} s")
+    """Train, lose a client, retrain and verify. What a run of four clients costs is the fixed part, and is taken off."""
+    changes, processor = {"events": [{"round": 5, "client": 3, "action": "crash"}], "failures": {"timeout": 5}}, {}
+    for clients in (4, 1000, 10_000):
+        out = root / f"clients-{clients}"
+        spent = run(gossip(clients, 6, 10) | changes, out, memory=True)
+        status = mpiunlearn.open_run(out).status
+        assert [(request["outcome"], request["exact"]) for request in status["requests"]] == [("served", True)]
+        verified = measure(sys.executable, "-m", "mpiunlearn", "verify", out, memory=True)
+        assert "verified" in verified.output
+        processor[clients] = spent.processor + verified.processor
+        for name, each in (("run", spent), ("verify", verified)):
+            print(
+                f"{clients:,} clients, {name}: {each.seconds:.0f} s, {each.processor:.0f} processor seconds,", end=" "
+            )
+            print(f"{each.megabytes:.0f} MB", flush=True)
+    few, many = (1000 * (processor[clients] - processor[4]) / (clients - 4) for clients in (1000, 10_000))
+    print(f"a client costs {few:.1f} ms among 1,000 and {many:.1f} ms among 10,000, which is {many / few:.2f} times")
 
 
 def busy(root):
@@ -67,4 +56,4 @@ def busy(root):
 
 
 if __name__ == "__main__":
-    main(growth, thousands, busy)
+    main(thousands, busy)

@@ -30,6 +30,7 @@ from mpiunlearn.protocol.topology import Topology
 TIMEOUT = 40.0
 RARE = frozenset({1, 5})
 """These clients hold a class that no sketch has."""
+Phase = partial(Phase, step=lambda turn: None)  # `Influence.run_step` stands in for it
 PHASES = {
     "gossip": (Phase("ascent", 2), Phase("recovery", 3)),
     "builder": (Phase("build", 1, actors="builder", combine="adopt", restart=True, gather="ids"),),

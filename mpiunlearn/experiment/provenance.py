@@ -85,8 +85,9 @@ def limits_of_exactness(experiment: Experiment, requests: Iterable[Request]) -> 
     clients = range(experiment.clients) if ALL_CLIENTS in owners else sorted(owners)
     shared = _shared_with(experiment, clients)
     reasons, assumptions = [], []
-    if any(experiment.event_of(request.serial).ids for request in requests if not request.departs):
-        reasons += experiment.config.data.limits_of_the_deal
+    limits = experiment.config.data.limits_of_the_deal
+    if limits and any(experiment.event_of(request.serial).ids for request in requests if not request.departs):
+        reasons += limits
     if shared:
         reasons.append(
             f"the run started from an export that was trained on {_listed(shared)}, and no restart takes that out;"

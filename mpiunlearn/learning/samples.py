@@ -82,7 +82,7 @@ class Samples:
     def __getitem__(self, which: np.ndarray) -> "Samples":
         """The samples at these positions, or under this mask."""
         index = np.flatnonzero(which) if which.dtype == bool else which
-        return Samples(self.x[to_device(index, self.x.device)], self.labels[index])
+        return Samples(self.x.index_select(0, to_device(index, self.x.device)), self.labels[index])
 
     def by_class(self) -> Iterator[tuple[int, "Samples"]]:
         for label in np.unique(self.labels):

@@ -32,7 +32,7 @@ def fail(*_):
         ("client", "--no-purge", "launch.runner.run_in_process"),
         ("class", "--purge", "launch.runner.run_in_process"),
         ("ids", "--purge", "launch.runner.run_in_process"),
-        ("ids", "--purge", "store.settling.write_receipts"),
+        ("ids", "--purge", "store.finalising.write_receipts"),
     ],
 )
 def test_an_unserved_request_is_refused_with_the_command_that_serves_it(

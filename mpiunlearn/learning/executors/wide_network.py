@@ -98,8 +98,13 @@ class WideNetwork:
         inputs = [products[key][0].detach().float() if key in products else None for key in pieces]
 
         def flat(place: int) -> Tensor:
-            parts = zip(slopes, inputs, strict=True)
-            return torch.cat([dy[place] if x is None else (dy[place].T @ x[place]).view(-1) for dy, x in parts])
+            gradient = x.new_empty(sum(self._network.sizes))
+            for part, dy, rows in zip(gradient.split_with_sizes(self._network.sizes), slopes, inputs, strict=True):
+                if rows is None:
+                    part.copy_(dy[place])
+                else:
+                    torch.mm(dy[place].T, rows[place], out=part.view(dy[place].shape[1], -1))
+            return gradient
 
         # Each is put together only when it is about to be used, and so is still in the cache.
         return ((loss.detach(), flat(place)) for loss, place in zip(losses, placed, strict=True))
