@@ -23,7 +23,7 @@ def gossip(clients, shard, rounds):
 
 
 def thousands(root):
-    """Train, lose a client, retrain and verify. What a run of four clients costs is the fixed part, and is taken off."""
+    """Train, lose a client, retrain and verify. What four clients cost is the fixed part, and is taken off."""
     changes, processor = {"events": [{"round": 5, "client": 3, "action": "crash"}], "failures": {"timeout": 5}}, {}
     for clients in (4, 1000, 10_000):
         out = root / f"clients-{clients}"

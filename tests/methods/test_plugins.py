@@ -213,5 +213,5 @@ def test_a_history_free_trace_is_made_anew_whatever_its_hook_does(run):
     forgets = {"round": 2, "action": "forget", "client": 1, "samples": [0, 1, 2]}
     config = {"traces.record": [f"{__name__}:Total"], "unlearning.method": "retrain", "events": [forgets]}
     result = run(config)
-    assert stored(result, 1, 0)["traces/total/rows"] == [120]
+    assert stored(result, 1, 2)["traces/total/rows"] == [120]
     assert stored(result, 1).get("traces/total/rows", [117]) == [117]
