@@ -17,14 +17,25 @@ from mpiunlearn.store.folder import check_version, despite_staleness, publish
 Arrays = dict[str, np.ndarray]
 
 
-def write(path: Path, arrays: Mapping[str, np.ndarray], attributes: Mapping[str, Any], compress: bool = False) -> None:
-    """Numbers are stored as they are, and other attributes as JSON."""
+def write(
+    path: Path,
+    arrays: Mapping[str, np.ndarray | list[np.ndarray]],
+    attributes: Mapping[str, Any],
+    compress: bool = False,
+) -> None:
+    """Numbers are stored as they are, and other attributes as JSON. A list is stored as the rows of one array."""
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
         for name, value in attributes.items():
             file.attrs[name] = value if isinstance(value, int) else json.dumps(value)
         for name, array in arrays.items():
-            file.create_dataset(name, data=array, compression=1 if compress and array.size else None)
+            if isinstance(array, list):
+                # Row by row, since to stack them would take as much memory again.
+                rows = file.create_dataset(name, (len(array), *array[0].shape), array[0].dtype)
+                for index, row in enumerate(array):
+                    rows[index] = row
+            else:
+                file.create_dataset(name, data=array, compression=1 if compress and array.size else None)
     publish(path, image.getbuffer(), durable=True)
 
 

@@ -34,9 +34,9 @@ def write(path: Path, entries: Mapping[int, tuple[Arrays, Attributes]], stamp: M
             digests[key] = digest_of(arrays)
         shared = {"row": weights.index(arrays["weights"]), "holders": holders.index(attributes["holders"])}
         facts[client] = attributes | shared | {"places": places, "digest": digests[key]}
-    stored = {f"arrays/{kind}": np.concatenate(parts) for kind, parts in pieces.items()}
+    stored: dict[str, Any] = {f"arrays/{kind}": np.concatenate(parts) for kind, parts in pieces.items()}
     stored["clients"], stored["rows"] = np.array(list(facts)), np.array([each["row"] for each in facts.values()])
-    stored["weights"] = np.stack(weights.items)
+    stored["weights"] = weights.items
     stored["facts"] = np.frombuffer(msgspec.json.encode({"holders": holders.items, "clients": facts}), np.uint8)
     hdf5.write(path, stored, stamp)
 

@@ -1,7 +1,8 @@
 """How raw records become a model's inputs, and what its outputs stand for."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,8 @@ class Encoding:
 
     def plain(self) -> dict[str, Any]:
         """The fields of an encoding, ready for JSON. `Encoding(**plain)` reads them back."""
-        values = asdict(self)
-        return {each.name: values[each.name] for each in fields(Encoding)} | {"shape": list(self.shape)}
+        values = {each.name: getattr(self, each.name) for each in fields(Encoding)}
+        return copy.deepcopy(values) | {"shape": list(self.shape)}
 
     def inputs(self, x: Any) -> Any:
         """What the model takes for raw records: a `Table`, `ImageFiles` or an array.
