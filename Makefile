@@ -5,7 +5,7 @@ BIN := .venv/bin
 COMMA := ,
 EXTRAS := dev$(if $(filter-out system,$(MPI)),$(COMMA)$(MPI))
 
-.PHONY: setup demo docs test test-tutorials test-notebooks test-tex test-slurm lint bench bench-gpu papers
+.PHONY: setup demo docs test test-failures test-tutorials test-notebooks test-tex test-slurm lint bench bench-gpu papers
 
 setup: .venv/.installed
 
@@ -23,6 +23,10 @@ docs: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# These mostly wait for timeouts, so more of them fit on two cores.
+test-failures: setup
+	$(BIN)/pytest -m failure --numprocesses 3 --dist worksteal
 
 test-tutorials: setup
 	$(BIN)/pytest -m tutorial --numprocesses 2

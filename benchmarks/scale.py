@@ -24,7 +24,7 @@ def gossip(clients, shard, rounds):
 
 def thousands(root):
     """Train, lose a client, retrain and verify. What four clients cost is the fixed part, and is taken off."""
-    changes, processor = {"events": [{"round": 5, "client": 3, "action": "crash"}], "failures": {"timeout": 5}}, {}
+    changes, processor = {"events": [{"round": 5, "client": 3, "action": "leave"}]}, {}
     for clients in (4, 1000, 10_000):
         out = root / f"clients-{clients}"
         spent = run(gossip(clients, 6, 10) | changes, out, memory=True)

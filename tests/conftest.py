@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -13,6 +14,11 @@ from mpiunlearn.data.files.standard import load_standard
 from mpiunlearn.experiment.config import with_overrides
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection of garbage walks through all that has been imported."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

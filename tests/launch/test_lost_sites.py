@@ -71,6 +71,7 @@ class RunsOutOfMemory(Slow):
         return super().forward(x)
 
 
+@pytest.mark.failure
 def test_a_client_that_dies_again_and_again_is_named_and_can_be_forgotten(config_file, tmp_path):
     model = {"name": f"{__name__}:RunsOutOfMemory", "options": {"seconds": 0}}
     config = {"graph.clients": 3, "data.partition.kind": "iid", "unlearning.method": "pga", "failures.relaunches": 1}

@@ -82,6 +82,7 @@ def test_mpi_gives_the_memory_transports_bits_and_a_round_is_a_matrix_product(ru
 @pytest.mark.parametrize(
     ("victim", "blow", "wakes"), [(0, signal.SIGKILL, False), (2, signal.SIGSTOP, False), (1, signal.SIGSTOP, True)]
 )
+@pytest.mark.failure
 def test_a_rank_lost_from_outside_is_unlearned(config_file, tmp_path, victim, blow, wakes):
     out = tmp_path / "out"
     job = spawn("run", config_file(PACED), "failures.on_crash=unlearn", "--out", out)
@@ -111,6 +112,7 @@ def test_a_scripted_kill_is_exact_and_exits_0(run, config_file, tmp_path):
     assert (hashes(result), result.status["relaunches"]) == (hashes(run(config)), 0)
 
 
+@pytest.mark.failure
 def test_a_rank_slower_than_the_timeout_is_not_taken_for_dead(run):
     model = {"name": "support:Slow", "options": {"seconds": 5, "rank": 1}}
     result = run({"failures.timeout": 2, "train.local_steps": 1}, transport="mpi", rounds=1, model=model)
@@ -118,6 +120,7 @@ def test_a_rank_slower_than_the_timeout_is_not_taken_for_dead(run):
     assert result.metrics.query("metric == 'seconds_wall' and client == 0").value.sum() > 4
 
 
+@pytest.mark.failure
 def test_signals_and_kills_lose_nothing(run, config_file, tmp_path):
     out, config = (
         tmp_path / "out",
@@ -145,6 +148,7 @@ def test_signals_and_kills_lose_nothing(run, config_file, tmp_path):
     assert hashes(mpiunlearn.open_run(out)) == hashes(run(UNPACED | config))
 
 
+@pytest.mark.failure
 def test_a_stop_waits_for_the_slowest_client(config_file, tmp_path):
     out, model = tmp_path / "out", {"name": "support:Slow", "options": {"seconds": 1, "rank": 0}}
     job = spawn("run", config_file(MPI, model=model, rounds=50, graph={"kind": "line", "clients": 4}), "--out", out)
@@ -187,6 +191,7 @@ def test_an_exception_on_one_rank_ends_the_job(config_file, tmp_path, launcher):
     assert_nothing_is_left(mpiunlearn.open_run(tmp_path / "out").status)
 
 
+@pytest.mark.failure
 def test_under_a_plain_launcher_a_death_ends_the_job_and_the_same_command_resumes(run, config_file, tmp_path):
     config = {"graph.clients": 3, "data.partition.kind": "iid", "events": [leave(2, 0, "kill")]}
     words, launcher = ("run", config_file(config, transport="mpi"), "--out", tmp_path / "out"), (MPIEXEC, "-n", 3)
@@ -196,6 +201,7 @@ def test_under_a_plain_launcher_a_death_ends_the_job_and_the_same_command_resume
     assert hashes(mpiunlearn.open_run(tmp_path / "out")) == hashes(run(config))
 
 
+@pytest.mark.failure
 def test_under_a_plain_launcher_a_paused_rank_is_not_unlearned(run, config_file, tmp_path):
     out, config = tmp_path / "out", {"graph.clients": 3, "data.partition.kind": "iid", "rounds": 30}
     job = spawn("run", config_file(PACED | config), "--out", out, launcher=(MPIEXEC, "-n", 3))

@@ -104,6 +104,7 @@ def test_a_client_whose_class_has_left_the_model_is_refused(run, died, digits, t
         run(config, out=out)
 
 
+@pytest.mark.failure
 def test_a_killed_rank_comes_back_as_the_closing_message_says(config_file, tmp_path):
     out, config = tmp_path / "out", config_file(PACED | {"failures.on_crash": "unlearn", "rounds": 20})
 

@@ -40,6 +40,7 @@ def test_packing_clients_into_ranks_changes_no_bit_even_across_a_resume(run):
     assert {client["device"] for client in grown.status["clients"]} == {"cpu"}
 
 
+@pytest.mark.failure
 def test_the_clients_of_a_killed_rank_are_unlearned_in_one_request(running):
     job, out = running(PACED | DOZEN | UNLEARN | {"ranks": 2, "rounds": 12})
     os.kill(after_relaunch(out, 0)[0]["pid"], signal.SIGKILL)
@@ -54,6 +55,7 @@ def test_the_clients_of_a_killed_rank_are_unlearned_in_one_request(running):
     [(signal.SIGKILL, leave(4, 1)), (signal.SIGSTOP, leave(4, 1)), (signal.SIGKILL, leave(22, 2, "kill"))],
     ids=["killed", "paused", "killed before its scripted kill"],
 )
+@pytest.mark.failure
 def test_by_default_the_dead_come_back_and_no_bit_changes(run, running, blow, event):
     config = BRIEF | {"events": [event]}
     job, out = running(PACED | config)
@@ -62,6 +64,7 @@ def test_by_default_the_dead_come_back_and_no_bit_changes(run, running, blow, ev
     assert on_record(RunFolder(out)) == []
 
 
+@pytest.mark.failure
 def test_nobody_is_unlearned_when_all_ranks_die_or_only_their_monitor(run, running):
     job, out = running(PACED | BRIEF | UNLEARN)
     for client in after_relaunch(out, 0):
@@ -77,6 +80,7 @@ class Segfaults(Slow):
         return super().forward(x)
 
 
+@pytest.mark.failure
 def test_a_segfault_of_the_users_code_is_an_error_and_no_crash(run, tmp_path, monkeypatch):
     monkeypatch.setattr("mpiunlearn.launch.supervision.supervisor.TRIES_PER_CHECKPOINT", 2)
     model = {"name": f"{__name__}:Segfaults", "options": {"seconds": 0}}
@@ -88,6 +92,7 @@ def test_a_segfault_of_the_users_code_is_an_error_and_no_crash(run, tmp_path, mo
     )
 
 
+@pytest.mark.failure
 def test_two_deaths_on_a_ring_outlast_a_stop(run, config_file, tmp_path):
     out = tmp_path / "out"
     job = spawn("run", config_file(PACED | DOZEN | UNLEARN), "--out", out)

@@ -100,6 +100,7 @@ def test_a_branch_keeps_what_forget_asked_of_its_parent(run):
         run({"unlearning.method": "negation"}, start_from=parent.path)
 
 
+@pytest.mark.failure
 def test_a_live_run_goes_on_in_its_moved_folder_and_takes_a_request_there(run, config_file, tmp_path):
     job = spawn("run", config_file(PACED, rounds=150), "--out", tmp_path / "here")
     status_when(tmp_path / "here", lambda status: status["round"] > 0)

@@ -26,6 +26,7 @@ def results(out):
     return frame.drop(columns=[name for name in frame if "seconds" in name or name in ("speed_up", "bytes_sent")])
 
 
+@pytest.mark.failure
 def test_a_study_trains_once_per_setting_and_survives_a_kill(study_file, tmp_path):
     study = study_file(
         grid={"graph.kind": ["ring", "star"]}, seeds=[0, 1], methods=["retrain", "continue", "quickdrop"]
