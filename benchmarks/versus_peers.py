@@ -14,7 +14,7 @@ import mpiunlearn
 from mpiunlearn.experiment.config import load_config
 from mpiunlearn.experiment.experiment import Experiment
 
-REPEATS = 3
+REPEATS = 2
 JOB = {"clients": 1000, "participation": 0.1, "rounds": 30, "batch_size": 10, "lr": 0.1}
 CONFIG = {
     "rounds": JOB["rounds"],
