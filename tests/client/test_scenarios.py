@@ -123,7 +123,7 @@ def test_a_forgotten_class_leaves_the_data_and_the_client_stays(run, digits, met
     owners, kept = digits["client_train"], (digits["y_train"] != 3) | (digits["client_train"] != 1) & (client == 1)
     assert [c["samples"] for c in result.status["clients"]] == np.bincount(owners[kept]).tolist()
     assert result.status["requests"][0]["served_by"] == [0, 1, 2, 3]
-    assert result.requests.samples_processed[0] > 0 or method == "tally"
+    assert result.requests.samples_processed[0] > 0
 
 
 def test_quickdrop_forgets_a_class(run):
